@@ -1,0 +1,18 @@
+"""The attention of hybrid language models, as Pallas GPU kernels for JAX.
+
+The names in `__all__` are the API. Every other module of the package is internal.
+"""
+
+from pallas_attn import testing
+from pallas_attn.common.dispatch import explain
+from pallas_attn.common.segments import segment_ids_from_cu_seqlens
+from pallas_attn.delta.api import gated_delta_rule
+from pallas_attn.delta.states.api import gated_delta_states
+
+__all__ = [
+    "explain",
+    "gated_delta_rule",
+    "gated_delta_states",
+    "segment_ids_from_cu_seqlens",
+    "testing",
+]

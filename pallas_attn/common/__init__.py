@@ -1,0 +1,1 @@
+"""What the ops share. Internal: nothing here is part of the API."""

@@ -1,0 +1,46 @@
+"""Joins an implementation's forward and backward kernels under one `custom_vjp`."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+
+
+def _once_differentiable(launch: Callable[..., Any], options: Any) -> Callable[..., Any]:
+    @jax.custom_jvp
+    def guarded(*operands: Any) -> Any:
+        with jax.enable_x64(False):  # kernels count in int32
+            return launch(*operands, options)
+
+    @guarded.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise NotImplementedError(
+            f"The {options.backend.name!r} kernels have first derivatives in reverse mode only; "
+            "pass implementation='xla' for forward mode and for higher derivatives"
+        )
+
+    return guarded
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def run_kernels(kernels: ModuleType, options: Any, inputs: Any, layout: Any) -> Any:
+    """Runs a module that offers these two functions. `inputs` has gradients; `layout` holds integers.
+
+    forward(inputs, layout, options) -> (outputs, residuals)
+    backward(inputs, layout, residuals, cotangents, options) -> the gradients of inputs
+    """
+    return _forward(kernels, options, inputs, layout)[0]
+
+
+def _forward(kernels: ModuleType, options: Any, inputs: Any, layout: Any) -> tuple[Any, Any]:
+    outputs, residuals = _once_differentiable(kernels.forward, options)(inputs, layout)
+    return outputs, (inputs, layout, residuals)
+
+
+def _backward(kernels: ModuleType, options: Any, saved: Any, cotangents: Any) -> tuple[Any, None]:
+    return _once_differentiable(kernels.backward, options)(*saved, cotangents), None
+
+
+run_kernels.defvjp(_forward, _backward)

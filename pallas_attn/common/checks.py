@@ -1,0 +1,110 @@
+"""Checks of arguments. Each error names the argument, what it was and what would do."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}; use jnp.asarray")
+    return jnp.asarray(value)
+
+
+def shaped(name: str, value: Any, **axes: int | None) -> jax.Array:
+    """`value` as an array with the given axes, in order. An axis of None may have any size but 0."""
+    array = as_array(name, value)
+    sizes = axes.values()
+    if array.ndim != len(axes) or any(size not in (None, got) for size, got in zip(sizes, array.shape, strict=True)):
+        wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(array.shape)}")
+    for axis, size in zip(axes, array.shape, strict=True):
+        if size == 0:
+            raise ValueError(f"{name} has shape {list(array.shape)}: its {axis} axis must not be empty")
+    return array
+
+
+def floating(name: str, value: Any, **axes: int | None) -> jax.Array:
+    """An operand of the matmuls, which keeps its dtype."""
+    array = shaped(name, value, **axes)
+    if array.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {array.dtype}; cast it with astype")
+    return array
+
+
+def float32(name: str, value: Any, **axes: int | None) -> jax.Array:
+    """A gate or a state, which is widened to float32."""
+    return floating(name, value, **axes).astype(jnp.float32)
+
+
+def integer(name: str, value: Any, **axes: int | None) -> jax.Array:
+    array = shaped(name, value, **axes)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}; cast it with astype(jnp.int32)")
+    return array
+
+
+def same_dtype(**arrays: jax.Array) -> None:
+    if len({array.dtype for array in arrays.values()}) > 1:
+        got = ", ".join(f"{name} {array.dtype}" for name, array in arrays.items())
+        raise TypeError(f"{', '.join(arrays)} must have one dtype, got {got}; cast them with astype")
+
+
+def grouped(many: str, many_heads: int, few: str, few_heads: int) -> None:
+    if many_heads % few_heads:
+        raise ValueError(f"{many} has {many_heads} heads, which must be a multiple of {few}'s {few_heads}")
+
+
+def _not_static(name: str, value: Any, wanted: str) -> TypeError:
+    advice = "; options are static, so close over it or use static_argnames" * isinstance(value, jax.Array)
+    return TypeError(f"{name} must be {wanted}, got {value!r}{advice}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise _not_static(name, value, "True or False")
+    return bool(value)
+
+
+def count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise _not_static(name, value, "a Python int")
+    if not least <= int(value) <= most:
+        wanted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {wanted}, got {value}")
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise _not_static(name, value, "a Python number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def scale(value: Any, key_dim: int) -> float:
+    return key_dim**-0.5 if value is None else number("scale", value)
+
+
+def packing(segment_ids: Any, max_segments: Any, batch: int, time: int) -> tuple[jax.Array | None, int | None]:
+    """A recurrence's `segment_ids` and `max_segments`."""
+    if segment_ids is None:
+        if max_segments is not None:
+            raise ValueError(f"max_segments={max_segments!r} needs segment_ids, to tell the documents apart")
+        return None, None
+    segment_ids = integer("segment_ids", segment_ids, batch=batch, time=time)
+    return segment_ids, None if max_segments is None else count("max_segments", max_segments)
+
+
+def states(name: str, value: Any, batch: int, max_segments: int | None, **axes: int) -> jax.Array:
+    """A recurrence's initial state, with an axis of documents after the batch whether it had one or not."""
+    if max_segments is None:
+        return float32(name, value, batch=batch, **axes)[:, None]
+    return float32(name, value, batch=batch, max_segments=max_segments, **axes)

@@ -1,0 +1,121 @@
+"""Idioms of our kernels on Pallas's Triton back end. Only `triton` implementations import this file."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from pallas_attn.common.arrays import ceil_div, resize, round_up
+from pallas_attn.common.dispatch import Backend
+from pallas_attn.common.gates import Decay
+from pallas_attn.common.scans import firsts
+from pallas_attn.common.segments import Documents
+
+# JAX warns at lowering, long after our call has returned. Users cannot act on it: when that back end is
+# gone, `triton` declines and the next implementation runs.
+warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
+
+Ref = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """How Triton runs one kernel."""
+
+    warps: int = 4
+    stages: int = 1
+
+
+def launch(
+    kernel: Callable[[Any, Any], None],
+    name: str,
+    inputs: Any,
+    outputs: Any,
+    grid: tuple[int, ...],
+    schedule: Schedule,
+    backend: Backend,
+) -> Any:
+    """Runs `kernel(input_refs, output_refs)` on whole arrays. Both are pytrees, in which None stays None."""
+    parameters = pltriton.CompilerParams(num_warps=schedule.warps, num_stages=schedule.stages)
+    call = pl.pallas_call(
+        kernel, [outputs], grid=grid, name=name, compiler_params=parameters, interpret=backend.interpret
+    )
+    return call(inputs)[0]
+
+
+def block(index: Any, size: int) -> pl.Slice:
+    return pl.ds(index * size, size)
+
+
+def load_rows(view: Ref, valid: jax.Array | None) -> jax.Array:
+    """A tile whose invalid rows are 0, whatever lies there and even if they lie past the array's end."""
+    return view[...] if valid is None else pltriton.load(view, mask=valid[:, None], other=0)
+
+
+def store_rows(view: Ref, tile: jax.Array, valid: jax.Array | None) -> None:
+    pltriton.store(view, tile.astype(view.dtype), mask=None if valid is None else valid[:, None])
+
+
+def head_major(gates: jax.Array, chunk: int) -> jax.Array:
+    """[batch, time, heads] -> [batch, heads, time in whole chunks], so that a chunk's gates lie together."""
+    return resize(gates, {1: round_up(gates.shape[1], chunk)}).swapaxes(1, 2)
+
+
+class Marks(NamedTuple):
+    """`Documents` in whole chunks, with `first` counted from each chunk's start."""
+
+    real: Ref
+    first: Ref
+    bounds: Ref
+
+    @staticmethod
+    def of(documents: Documents, chunk: int) -> "Marks":
+        real, begin, bounds = documents
+        if real is not None:
+            real = resize(real.astype(jnp.int32), {1: round_up(real.shape[1], chunk)})
+        first = None if begin is None else firsts(begin, chunk).reshape(len(begin), -1)
+        return Marks(real, first, bounds)
+
+    @property
+    def spans(self) -> int:
+        return 1 if self.bounds is None else self.bounds.shape[1] - 1
+
+    def span(self, program: jax.Array, chunk: int, time: int) -> tuple[Any, Any, Any, Any]:
+        """The row, the state's index, the first chunk and the end chunk of one of `batch * spans` programs."""
+        if self.bounds is None:
+            return program, 0, 0, ceil_div(time, chunk)
+        row, index = lax.div(program, self.spans), lax.rem(program, self.spans)
+        return row, index, lax.div(self.bounds[row, index], chunk), lax.div(self.bounds[row, index + 1], chunk)
+
+
+class Window:
+    """One chunk of one row of the batch. Padding, and tokens past the end, load as 0."""
+
+    def __init__(self, marks: Marks, row: jax.Array, index: jax.Array, size: int, time: int) -> None:
+        self.marks, self.row, self.tokens = marks, row, block(index, size)
+        self.last = index * size + (size - 1)
+        self.inside = None if time % size == 0 else index * size + lax.iota(jnp.int32, size) < time
+        self.real = self.inside if marks.real is None else marks.real[row, self.tokens] != 0
+
+    def load(self, ref: Ref, head: jax.Array, columns: Any = slice(None)) -> jax.Array:
+        return load_rows(ref.at[self.row, self.tokens, head, columns], self.real)
+
+    def store(self, ref: Ref, head: jax.Array, columns: Any, tile: jax.Array) -> None:
+        store_rows(ref.at[self.row, self.tokens, head, columns], tile, self.inside)
+
+    def of_head(self, ref: Ref, head: jax.Array) -> Ref:
+        """The window's part of a head-major array."""
+        return ref.at[self.row, head, self.tokens]
+
+    def first(self) -> jax.Array | None:
+        return None if self.marks.first is None else self.marks.first[self.row, self.tokens]
+
+    def decay(self, summed: Ref, head: jax.Array) -> Decay:
+        first_last = None if self.marks.first is None else self.marks.first[self.row, self.last]
+        return Decay(self.of_head(summed, head)[...], summed[self.row, head, self.last], self.first(), first_last)

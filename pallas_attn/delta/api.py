@@ -1,0 +1,124 @@
+"""`gated_delta_rule`: checks its arguments, chooses an implementation and runs it."""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_attn.common import checks, dispatch
+from pallas_attn.common.arrays import keep, resize, resize_states
+from pallas_attn.common.autodiff import run_kernels
+from pallas_attn.common.gates import floored
+from pallas_attn.common.segments import Documents, over_documents
+from pallas_attn.delta import reference, xla
+from pallas_attn.delta.chunk import Inputs, Options, l2norm
+
+
+def gated_delta_rule(
+    q: Float[Array, "batch time key_heads K"],
+    k: Float[Array, "batch time key_heads K"],
+    v: Float[Array, "batch time heads V"],
+    *,
+    beta: Float[Array, "batch time heads"],
+    g: Float[Array, "batch time heads"] | None = None,
+    scale: float | None = None,
+    qk_l2norm: bool = False,
+    initial_state: Float[Array, "batch *documents heads K V"] | None = None,
+    return_state: bool = False,
+    segment_ids: Int[Array, "batch time"] | None = None,
+    max_segments: int | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+    precision: jax.lax.Precision | str | None = None,
+) -> Any:
+    """The gated delta rule. For each token: `S = exp(g) S`; `S += beta k (v - k^T S)^T`; `out = scale q^T S`.
+
+    Args:
+      q: queries, in bfloat16, float16 or float32, as are `k` and `v`.
+      k: keys. The rule diverges where `beta * |k|^2 > 2`, so give unit keys or set `qk_l2norm`.
+      v: values. Value head `h` reads the q and k of head `h // (heads / key_heads)`.
+      beta: each token's write strength.
+      g: the natural log of each token's decay, not summed. None is no decay.
+      scale: multiplies the output. None is `K ** -0.5`.
+      qk_l2norm: first scales q and k by `rsqrt(sum(x * x) + 1e-6)`.
+      initial_state: the state that meets each row's first real token. None is zeros.
+      return_state: also returns the float32 state after each row's last real token.
+      segment_ids: the state starts afresh where the non-zero id changes. Id 0 is padding: it is skipped, and its
+        output and gradients are 0.
+      max_segments: gives each document its own initial and final state, on an axis of this size after the batch.
+        The output of any further document is NaN.
+      implementation: "mosaic", "triton", "xla" or "reference". None takes the first that can run here.
+      interpret: runs the named kernels in Pallas's CPU interpreter.
+      precision: for float32 inputs. None and "high" are three TF32 products, "default" is one, and "highest" is
+        full float32.
+
+    Returns:
+      The output, with the shape and dtype of `v`, or `(output, state)`.
+    """
+    q = checks.floating("q", q, batch=None, time=None, key_heads=None, K=None)
+    batch, time, key_heads, key_dim = q.shape
+    k = checks.floating("k", k, batch=batch, time=time, key_heads=key_heads, K=key_dim)
+    v = checks.floating("v", v, batch=batch, time=time, heads=None, V=None)
+    heads, value_dim = v.shape[2:]
+    checks.same_dtype(q=q, k=k, v=v)
+    checks.grouped("v", heads, "k", key_heads)
+    beta = checks.float32("beta", beta, batch=batch, time=time, heads=heads)
+    g = None if g is None else checks.float32("g", g, batch=batch, time=time, heads=heads)
+    segment_ids, max_segments = checks.packing(segment_ids, max_segments, batch, time)
+    if initial_state is not None:
+        initial_state = checks.states(
+            "initial_state", initial_state, batch, max_segments, heads=heads, K=key_dim, V=value_dim
+        )
+    scale = checks.scale(scale, key_dim)
+    qk_l2norm, return_state = checks.flag("qk_l2norm", qk_l2norm), checks.flag("return_state", return_state)
+
+    order = {
+        "mosaic": dispatch.mosaic_refusal(v.dtype, key_dim, value_dim),
+        "triton": dispatch.triton_refusal(key_dim, value_dim),
+        "xla": dispatch.accepts_all,
+        "reference": dispatch.accepts_all,
+    }
+    backend = dispatch.choose("gated_delta_rule", order, implementation, interpret, precision)
+    options = Options(backend, scale, qk_l2norm, return_state, max_segments)
+    return _gated_delta_rule(options, (q, k, v, g, beta), initial_state, segment_ids)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gated_delta_rule(options: Options, tokens: Any, states: jax.Array | None, segment_ids: jax.Array | None) -> Any:
+    q, k, v, g, beta = tokens
+    tokens = q, k, v, jnp.zeros_like(beta) if g is None else g, beta
+    if states is None and options.backend.name not in dispatch.KERNELS:
+        states = jnp.zeros((len(v), options.max_segments or 1, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
+    if options.backend.name == "reference":
+        out, states = reference.run(Inputs(*tokens, states=states), segment_ids, options)
+    else:
+        chunked = functools.partial(_chunked, options, states)
+        out, states = over_documents(chunked, tokens, segment_ids, options.max_segments)
+    if not options.return_state:
+        return out
+    return out, states if options.max_segments else states[:, 0]
+
+
+def _chunked(options: Options, states: jax.Array | None, tokens: Any, documents: Documents) -> Any:
+    q, k, v, g, beta = tokens
+    inputs = Inputs(q, k, v, floored(g, documents.real), keep(documents.real, beta), states)
+    if options.backend.name == "xla":
+        return xla.run(inputs, documents, options)
+    return _on_kernels(options, inputs, documents)
+
+
+def _on_kernels(options: Options, inputs: Inputs, documents: Documents) -> tuple[jax.Array, jax.Array | None]:
+    kernels = importlib.import_module(f"pallas_attn.delta.{options.backend.name}")
+    q, k, v, g, beta, states = inputs
+    if options.l2norm and not kernels.folds_l2norm(k):
+        q, k = (l2norm(keep(documents.real, x)).astype(x.dtype) for x in (q, k))
+        options = dataclasses.replace(options, l2norm=False)
+    key_dim, value_dim = k.shape[3], v.shape[3]
+    q, k, v = (resize(x, {3: kernels.padded_dim(x.shape[3])}) for x in (q, k, v))
+    states = resize_states(states, k.shape[3], v.shape[3])
+    out, states = run_kernels(kernels, options, Inputs(q, k, v, g, beta, states), documents)
+    return resize(out, {3: value_dim}), resize_states(states, key_dim, value_dim)

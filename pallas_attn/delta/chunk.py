@@ -1,0 +1,164 @@
+"""The gated delta rule on one chunk of one head. `xla` and `triton` run these functions; `mosaic` follows them.
+
+Token by token, with S the [K, V] state:
+
+    S = exp(g) S        w = v - k^T S        S += beta k w^T        out = scale q^T S
+
+`w` is the token's residual: the part of its value that the state did not predict. Given the residuals, this is
+linear attention with keys `beta k` and values `w`. Within a chunk each residual depends linearly on those before
+it, so one triangular inverse gives them all. With the decays of `common.gates`, D = between, and S the state
+that enters the chunk:
+
+    T  = D * (I + strict(K K^T) beta)^-1
+    W  = T (V - from_start * K S)
+    O  = scale * from_start * Q S + P W,     P = scale * (Q K^T) * D beta
+    S' = across * S + K^T (to_end * beta * W)
+
+`*` is elementwise, and a vector on its left scales rows; a `beta` on the right scales columns.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_attn.common.arrays import indices, keep
+from pallas_attn.common.dispatch import Backend
+from pallas_attn.common.gates import Decay, gate_gradient
+from pallas_attn.common.matmul import Matmul
+
+L2NORM_EPSILON = 1e-6
+
+
+class Inputs(NamedTuple):
+    """A call's differentiable arrays, or their gradients."""
+
+    q: jax.Array  # [batch, time, key heads, K]
+    k: jax.Array
+    v: jax.Array  # [batch, time, heads, V]
+    g: jax.Array  # [batch, time, heads], float32
+    beta: jax.Array
+    states: jax.Array | None  # [batch, documents, heads, K, V], float32; None is zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A call's static arguments."""
+
+    backend: Backend
+    scale: float
+    l2norm: bool
+    return_state: bool
+    max_segments: int | None
+
+
+def l2norm(x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + L2NORM_EPSILON)
+
+
+class Chunk(NamedTuple):
+    """What a chunk's steps need, apart from the values and the state."""
+
+    k: jax.Array
+    beta: jax.Array
+    decay: Decay
+    dot: Matmul
+
+
+def neighbours(row: jax.Array, column: jax.Array, level: int) -> jax.Array:
+    """Where a diagonal block of 2**level rows meets the columns of the block that it merges with."""
+    return (row >> level) ^ 1 == column >> level
+
+
+def invert(paths: jax.Array, dot: Matmul) -> jax.Array:
+    """(I - paths)^-1 for a strictly lower triangle, by block Gauss-Jordan elimination in place.
+
+    Before a level, the diagonal blocks of 2**level rows are inverted and all else is multiplied through by them.
+    One product merges the blocks in pairs. Every entry stays a sum over all paths through some set of tokens, so
+    it stays bounded; the powers in (I + L)(I + L^2)... do not, and cancel badly when keys are alike.
+    """
+    i, j = indices(*paths.shape)
+    for level in range(len(paths).bit_length() - 1):
+        paths += dot(keep(neighbours(i, j, level), paths), paths)
+    return jnp.where(i == j, 1.0, paths)
+
+
+def solve(chunk: Chunk, inverse_dot: Matmul) -> jax.Array:
+    """T. The decay is a similarity transform, so it stays out of the inverse and of its range."""
+    k, beta, decay, dot = chunk
+    i, j = indices(len(k), len(k))
+    return decay.between * invert(keep(decay.visible & (i > j), dot(k, k.T) * -beta[None, :]), inverse_dot)
+
+
+def advance(chunk: Chunk, solved: jax.Array, v: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """W and S'."""
+    k, beta, decay, dot = chunk
+    residuals = dot(solved, v.astype(jnp.float32) - decay.from_start[:, None] * dot(k, state))
+    return residuals, decay.across * state + dot(k.T, (decay.to_end * beta)[:, None] * residuals)
+
+
+def scores(chunk: Chunk, q: jax.Array, scale: float) -> jax.Array:
+    """P."""
+    k, beta, decay, dot = chunk
+    return dot.round(dot(q, k.T) * decay.between * (scale * beta)[None, :])
+
+
+def output(chunk: Chunk, q: jax.Array, residuals: jax.Array, state: jax.Array, scale: float) -> jax.Array:
+    """O."""
+    carried = (scale * chunk.decay.from_start)[:, None] * chunk.dot(q, state)
+    return carried + chunk.dot(scores(chunk, q, scale), residuals)
+
+
+def retreat(
+    chunk: Chunk, solved: jax.Array, q: jax.Array, d_out: jax.Array, d_state: jax.Array, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    """dV and dS from dO and dS'. It needs neither V nor S.
+
+    dV = T^T (to_end * beta * K dS' + P^T dO)
+    dS = across * dS' + Q^T (scale * from_start * dO) - K^T (from_start * dV)
+    """
+    k, beta, decay, dot = chunk
+    d_residuals = (decay.to_end * beta)[:, None] * dot(k, d_state) + dot(scores(chunk, q, scale).T, d_out)
+    dv = dot(solved.T, d_residuals)
+    from_start = decay.from_start[:, None]
+    d_state = decay.across * d_state + dot(q.T, scale * from_start * d_out.astype(jnp.float32))
+    return dv, d_state + dot(k.T, -from_start * dv)
+
+
+class Products(NamedTuple):
+    """The sums over V that the other gradients are made of."""
+
+    out_state: jax.Array  # dO S^T
+    value_state: jax.Array  # dV S^T
+    residual_state: jax.Array  # W dS'^T
+    out_residual: jax.Array  # dO W^T
+    value_residual: jax.Array  # dV W^T
+    state_state: jax.Array  # sum(S * dS')
+
+
+def gradients(
+    chunk: Chunk, q: jax.Array, products: Products, scale: float
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """dQ, dK, dg and dbeta. Given some columns of Q and K, it returns their share of dg and dbeta.
+
+    With W and dV known, these are the gradients of linear attention with two sets of readers: the queries, whose
+    cotangent is dO, and the keys, which read just before their own write and whose cotangent is -dV.
+    """
+    k, beta, decay, dot = chunk
+    i, j = indices(len(k), len(k))
+    by_query = scale * products.out_residual * decay.between
+    by_key = keep(i > j, -products.value_residual * decay.between)
+    by_pair = by_query * dot(q, k.T) + by_key * dot(k, k.T)
+
+    dq = (scale * decay.from_start)[:, None] * products.out_state
+    dk_read = -decay.from_start[:, None] * products.value_state
+    dk_write = decay.to_end[:, None] * products.residual_state  # without beta, which may be 0
+    by_reader = jnp.sum(dq * q.astype(jnp.float32) + dk_read * k.astype(jnp.float32), 1)
+    by_writer = jnp.sum(dk_write * k.astype(jnp.float32), 1)
+    dg = gate_gradient(by_pair * beta[None, :], by_reader, beta * by_writer, decay.across * products.state_state)
+
+    d_qk, d_kk = dot.round(by_query * beta[None, :]), dot.round(by_key * beta[None, :])
+    dk = dk_read + beta[:, None] * dk_write + dot(d_qk.T, q) + dot(d_kk.T, k) + dot(d_kk, k)
+    return dq + dot(d_qk, k), dk, dg, by_writer + by_pair.sum(0)
