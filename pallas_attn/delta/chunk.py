@@ -139,9 +139,9 @@ class Products(NamedTuple):
 
 
 def gradients(
-    chunk: Chunk, q: jax.Array, products: Products, scale: float
+    chunk: Chunk, q: jax.Array, products: Products, scale: float, share: float
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """dQ, dK, dg and dbeta. Given some columns of Q and K, it returns their share of dg and dbeta.
+    """dQ, dK, dg and dbeta. Given a `share` of the columns of Q and K, it returns their part of dg and dbeta.
 
     With W and dV known, these are the gradients of linear attention with two sets of readers: the queries, whose
     cotangent is dO, and the keys, which read just before their own write and whose cotangent is -dV.
@@ -161,4 +161,13 @@ def gradients(
 
     d_qk, d_kk = dot.round(by_query * beta[None, :]), dot.round(by_key * beta[None, :])
     dk = dk_read + beta[:, None] * dk_write + dot(d_qk.T, q) + dot(d_kk.T, k) + dot(d_kk, k)
-    return dq + dot(d_qk, k), dk, dg, by_writer + by_pair.sum(0)
+    own = share * keep(i == j, products.value_residual).sum(1)
+    return dq + dot(d_qk, k), dk, dg, beta_gradient(beta, own, by_writer + by_pair.sum(0))
+
+
+def beta_gradient(beta: jax.Array, own: jax.Array, by_write: jax.Array) -> jax.Array:
+    """dbeta, from `own = dV . W` or from the sum over all that reads the token's write.
+
+    The first is beta * dbeta, and is the more exact: the terms of the second cancel when keys are alike.
+    """
+    return jnp.where(jnp.abs(beta) < 0.125, by_write, own / beta)

@@ -53,7 +53,8 @@ def _kernel(config: Config, operands: Operands, results: tuple[Ref, Ref, Ref, Re
     zeros = Products(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
     products = lax.fori_loop(0, value_dim // config.gradient_values, add_products, zeros)
     q, k = (window.load(ref, lax.div(head, heads // ref.shape[2]), keys) for ref in operands[:2])
-    gradients = algebra.gradients(operands.solved.chunk(window, head, k, config), q, products, config.scale)
+    chunk = operands.solved.chunk(window, head, k, config)
+    gradients = algebra.gradients(chunk, q, products, config.scale, share=1 / key_blocks)
     for ref, tile in zip(results[:2], gradients[:2], strict=True):
         window.store(ref, head, keys, tile)
     for ref, vector in zip(results[2:], gradients[2:], strict=True):

@@ -1,0 +1,1 @@
+"""Times pallas_attn beside its peers: `python -m benchmarks --help`."""

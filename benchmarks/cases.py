@@ -1,0 +1,96 @@
+"""The benchmark's problems."""
+
+import abc
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_attn
+
+DOCUMENT = 1000  # tokens in each document of a packed case
+Arrays = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case(abc.ABC):
+    """A call's shape. `few` heads are shared by groups of the `many`."""
+
+    batch: int
+    time: int
+    few: int
+    many: int
+    key_dim: int
+    value_dim: int
+    dtype: str = "bfloat16"
+    packed: bool = False
+
+    @abc.abstractmethod
+    def inputs(self) -> Arrays:
+        """The arrays that have gradients."""
+
+    @abc.abstractmethod
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        """Our op on these inputs."""
+
+    def layout(self) -> Arrays:
+        """The integer arrays. They are arguments too, so that XLA cannot fold their work away."""
+        if not self.packed:
+            return {}
+        return {"segment_ids": jnp.tile(jnp.arange(self.time) // DOCUMENT + 1, (self.batch, 1))}
+
+    def sample(self, array: jax.Array) -> jax.Array:
+        """The last row's last group of heads: a problem of its own, small enough for the reference."""
+        if array.ndim <= 2:
+            return array[-1:]
+        axis = 2 if array.shape[1] == self.time else 1  # a state has no time axis
+        return jax.lax.slice_in_dim(array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis)
+
+    def describe(self) -> str:
+        return f"{self.batch} x {self.time}, {self.few}/{self.many} heads, K={self.key_dim}, V={self.value_dim}"
+
+
+class Draw:
+    def __init__(self, case: Case, seed: int = 0) -> None:
+        self.case, self.keys = case, map(jax.random.key, itertools.count(seed))
+
+    def normal(self, *shape: int) -> jax.Array:
+        return jax.random.normal(next(self.keys), shape)
+
+    def tokens(self, heads: int, dim: int, unit: bool = False) -> jax.Array:
+        x = self.normal(self.case.batch, self.case.time, heads, dim)
+        return (x / jnp.linalg.norm(x, axis=-1, keepdims=True) if unit else x).astype(self.case.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Delta(Case):
+    """A packed case is called as models call it: with l2norm, and a state in and out."""
+
+    decays: bool = True
+
+    def inputs(self) -> Arrays:
+        draw, gates = Draw(self), (self.batch, self.time, self.many)
+        inputs = {name: draw.tokens(self.few, self.key_dim, unit=True) for name in "qk"}
+        inputs["v"] = draw.tokens(self.many, self.value_dim)
+        inputs["g"] = jax.nn.log_sigmoid(draw.normal(*gates)) / 16 * self.decays
+        inputs["beta"] = jax.nn.sigmoid(draw.normal(*gates))
+        if self.packed:
+            inputs["initial_state"] = draw.normal(self.batch, self.many, self.key_dim, self.value_dim)
+        return inputs
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        arguments: dict[str, Any] = inputs | options
+        return pallas_attn.gated_delta_rule(**arguments, qk_l2norm=self.packed, return_state=self.packed)
+
+
+CASES: dict[str, Case] = {
+    "G1": Delta(1, 8192, 32, 32, 128, 128),
+    "G2": Delta(4, 4096, 16, 32, 128, 128),
+    "G3": Delta(1, 8192, 36, 36, 256, 256),
+    "G4": Delta(1, 32768, 2, 8, 128, 128),
+    "G4-g0": Delta(1, 32768, 2, 8, 128, 128, decays=False),
+    "G5": Delta(8, 4096, 80, 80, 64, 128),
+    "G6": Delta(4, 4096, 16, 32, 128, 128, packed=True),
+}

@@ -1,0 +1,127 @@
+"""Compiles, checks and times one library on one case."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import timing
+from benchmarks.cases import Arrays, Case, Draw
+from benchmarks.peers import PEERS
+from pallas_attn.common import errors
+
+PASSES = "forward", "training"
+
+
+def _forward(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangents: Any) -> Any:
+    return call(inputs, **layout)
+
+
+def _training(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangents: Any) -> Any:
+    """It returns the outputs too, so that no part of the forward pass is dropped."""
+    outputs, pull = jax.vjp(functools.partial(call, **layout), inputs)
+    return outputs, pull(cotangents)[0]
+
+
+def _arguments(case: Case) -> tuple[Arrays, Arrays, Any]:
+    inputs, layout, draw = case.inputs(), case.layout(), Draw(case, seed=100)
+    outputs = jax.eval_shape(functools.partial(case.call, implementation="xla"), inputs, **layout)
+    return inputs, layout, jax.tree.map(lambda out: draw.normal(*out.shape).astype(out.dtype), outputs)
+
+
+class Problem:
+    """A case's arrays and its reference. Making one only compiles: the GPU's memory is taken in `run`."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.draw = case, jax.jit(functools.partial(_arguments, case)).lower().compile()
+        self.shapes = jax.eval_shape(functools.partial(_arguments, case))
+        self._reference = jax.jit(self._run_reference).lower(self.shapes).compile()
+
+    def _run_reference(self, arguments: Any) -> Any:
+        inputs, layout, cotangents = jax.tree.map(self.case.sample, arguments)
+        inputs, cotangents = jax.tree.map(lambda array: array.astype(jnp.float32), (inputs, cotangents))
+        return _training(functools.partial(self.case.call, implementation="reference"), inputs, layout, cotangents)
+
+    @functools.cached_property
+    def arguments(self) -> Any:
+        return self.draw()
+
+    @functools.cached_property
+    def wanted(self) -> Any:
+        return self._reference(self.arguments)
+
+    def check(self, which: str, results: Any) -> float:
+        """The largest relative RMS error of any result. Past the limit of the gates' gradients, it raises."""
+        wanted = jax.tree.leaves(self.wanted if which == "training" else self.wanted[0])
+        pairs = zip(jax.tree.leaves(results), wanted, strict=True)
+        found = [errors.measure(self.case.sample(got), want).rms for got, want in pairs]
+        if not all(error <= 2 * errors.limit_for(self.case.dtype) for error in found):
+            raise AssertionError(f"The {which} pass is wrong: relative RMS errors {found}")
+        return max(found)
+
+
+class InJax:
+    def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
+        self.problem, self.compiled, self.seconds = problem, {}, {}
+        for which, function in zip(PASSES, (_forward, _training), strict=True):
+            start = time.perf_counter()
+            self.compiled[which] = jax.jit(functools.partial(function, call)).lower(*problem.shapes).compile()
+            self.seconds[which] = time.perf_counter() - start
+
+    def run(self, which: str, calls: int) -> Any:
+        for _ in range(calls):
+            results = self.compiled[which](*self.problem.arguments)
+        return jax.block_until_ready(results)
+
+
+class InTorch:
+    def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
+        import torch
+
+        self.problem, self.call, self.seconds = problem, call, {}
+        # A first call compiles and tunes. Its small random inputs keep every recurrence finite.
+        self.tensors = jax.tree.map(
+            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01), problem.shapes
+        )
+        for which in PASSES:
+            start = time.perf_counter()
+            self.run(which, 1)
+            self.seconds[which] = time.perf_counter() - start
+        del self.tensors
+        torch.cuda.empty_cache()
+
+    @functools.cached_property
+    def tensors(self) -> Any:
+        import torch
+
+        return jax.tree.map(torch.from_dlpack, jax.block_until_ready(self.problem.arguments))
+
+    def run(self, which: str, calls: int) -> Any:
+        import torch
+
+        inputs, _, cotangent = self.tensors
+        inputs = {name: tensor.detach().requires_grad_(which == "training") for name, tensor in inputs.items()}
+        for _ in range(calls):
+            results = self.call(**inputs)
+            if which == "training":
+                results = results, torch.autograd.grad(results, list(inputs.values()), cotangent)
+        torch.cuda.synchronize()
+        return jax.tree.map(lambda tensor: jnp.from_dlpack(tensor.detach().contiguous()), results)
+
+
+def prepare(problem: Problem, name: str) -> InJax | InTorch:
+    if name in PEERS:
+        return InTorch(problem, PEERS[name].load(problem.case))
+    return InJax(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
+
+
+def measure(contender: InJax | InTorch) -> dict[str, Any]:
+    figures = {}
+    for which in PASSES:
+        error = contender.problem.check(which, contender.run(which, 1))
+        figures[which] = timing.measure(functools.partial(contender.run, which))
+        figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
+    return figures

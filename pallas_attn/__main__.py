@@ -1,0 +1,68 @@
+"""The self-check: `python -m pallas_attn` runs each op forward and backward on the device present."""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn
+from pallas_attn.common import errors
+from pallas_attn.common.device import current_device
+
+_DTYPE = jnp.bfloat16
+_LIMIT = 2 * errors.limit_for(_DTYPE)  # the limit of the gates' gradients, which are the least exact results
+
+
+def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
+    random = np.random.default_rng(0)
+    q, k, v = ((size * random.standard_normal((1, time, heads, dim))).astype(_DTYPE) for size in (dim**-0.5, dim**-0.5, 1))
+    g, beta = (size * random.random((1, time, heads), np.float32) for size in (-0.02, 1))
+    yield pallas_attn.gated_delta_rule, {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    yield pallas_attn.gated_delta_states, {"k": k, "w": q, "u": v, "g": g}
+
+
+def _with_gradients(op: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
+    @jax.jit
+    def run(inputs: dict[str, Any]) -> Any:
+        outputs, pull = jax.vjp(lambda inputs: op(**inputs), inputs)
+        noise = jax.tree.map(lambda out: jax.random.normal(jax.random.key(0), out.shape, _DTYPE).astype(out.dtype), outputs)
+        return outputs, pull(noise)
+
+    return run
+
+
+def _check(op: Callable[..., Any], inputs: dict[str, Any]) -> bool:
+    inputs, run = jax.device_put(inputs), _with_gradients(op)
+    got = jax.block_until_ready(run(inputs))
+    start = time.perf_counter()
+    jax.block_until_ready(run(inputs))
+    seconds = time.perf_counter() - start
+    widened = jax.tree.map(lambda array: array.astype(jnp.float32), inputs)
+    want = _with_gradients(functools.partial(op, implementation="reference"))(widened)
+    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
+    error = np.max([errors.measure(*pair).rms for pair in pairs])
+    faults = [fault for pair in pairs if (fault := errors.mismatch(*pair, _LIMIT))]
+    chosen, verdict = pallas_attn.explain(op, **inputs).chosen, f"FAILED: {faults[0]}" if faults else "ok"
+    print(f"{op.__name__:<22}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
+    return not faults
+
+
+def _main() -> int:
+    argparse.ArgumentParser(prog="python -m pallas_attn", description=__doc__).parse_args()
+    device = current_device()
+    sizes = (2048, 8, 128) if device.is_gpu else (256, 2, 64)
+    print(f"jax {jax.__version__} on {device}: bfloat16, {sizes[0]} tokens, {sizes[1]} heads of {sizes[2]}")
+    print("Errors are relative RMS against the float32 reference, the worst of all outputs and gradients.\n")
+    print(f"{'op':<22}{'implementation':<16}{'error':<10}{'fwd + bwd':>12}")
+    results = [_check(op, inputs) for op, inputs in _problems(*sizes)]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,1 @@
+"""What our Mosaic GPU kernels share. Only `mosaic` implementations import this package."""

@@ -1,0 +1,218 @@
+"""Idioms of Mosaic GPU: tiles, vectors, wgmma and the launch.
+
+The kernels place their own barriers, by three rules. `plgpu.commit_smem()`, a fence and a barrier of the
+warpgroup, stands (1) between a store to shared memory and any read by another warp, by wgmma or by TMA, (2) between
+a warp's wgmma and another warp's store over its operand, and (3) between ordinary reads and the release of a buffer.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_attn.common.dispatch import Backend
+
+Ref = Any
+
+WIDTH = 64  # the rows of a wgmma, and the 16-bit columns of one swizzle
+TILE = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
+SHARED_BYTES = 227 * 1024
+LOG2_E = 1.4426950408889634
+
+# Lane semantics: the layout search of the default takes minutes on these kernels.
+_PARAMETERS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+def launch(
+    kernel: Callable[[Any, Any, Any], None],
+    name: str,
+    inputs: Any,
+    outputs: Any,
+    buffers: Any,
+    blocks: int,
+    warpgroups: int,
+    backend: Backend,
+) -> Any:
+    """Runs `kernel(input_refs, output_refs, buffers)`. All are pytrees, in which None stays None."""
+    call = plgpu.kernel(
+        kernel,
+        out_type=[outputs],
+        scratch_types=[buffers],
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=_PARAMETERS,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if backend.interpret else None,
+    )
+    return call(inputs)[0]
+
+
+class Role(NamedTuple):
+    """What some warpgroups of a block do, and how many registers each of their threads needs."""
+
+    run: Callable[[], None]
+    registers: int
+    warpgroups: int = 1
+
+
+def take_roles(*roles: Role) -> None:
+    """Gives the block's warpgroups these roles, in order."""
+    count, warpgroup, first = sum(role.warpgroups for role in roles), lax.axis_index("warpgroup"), 0
+    at_launch = 512 // count // 8 * 8
+    for role in roles:
+
+        @pl.when((warpgroup >= first) & (warpgroup < first + role.warpgroups))
+        def _(role: Role = role) -> None:
+            if count > 2:  # two warpgroups have all the registers that a thread can address
+                plgpu.set_max_registers(role.registers, action="increase" if role.registers > at_launch else "decrease")
+            role.run()
+            plgpu.wait_smem_to_gmem(0)
+
+        first += role.warpgroups
+
+
+def unravel(index: jax.Array, *sizes: int) -> list[jax.Array]:
+    """The coordinates of a flat index. The last one runs fastest."""
+    coordinates = []
+    for size in reversed(sizes[1:]):
+        index, coordinate = lax.div(index, size), lax.rem(index, size)
+        coordinates.append(coordinate)
+    return [index, *reversed(coordinates)]
+
+
+def share_of(items: int, worker: jax.Array, workers: int) -> jax.Array:
+    """How many of the items `worker`, `worker + workers`, ... there are."""
+    return lax.div(items - worker + (workers - 1), workers)
+
+
+def block(index: Any, size: int = WIDTH) -> pl.Slice:
+    return pl.ds(index * size, size)
+
+
+def tiles(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the form that wgmma reads."""
+    transforms = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def vectors(*shape: int) -> Any:
+    """Shared memory for float32 vectors of one value a token."""
+    return plgpu.SMEM((*shape, WIDTH), jnp.float32)
+
+
+def transposed(ref: Ref) -> Ref:
+    return ref.transpose((1, 0))
+
+
+def indices(columns: int = WIDTH) -> tuple[jax.Array, jax.Array]:
+    """The row and the column of each entry of a tile."""
+    row, column = (plgpu.broadcasted_iota(jnp.int32, (WIDTH, columns), axis, layout=TILE) for axis in range(2))
+    return row, column
+
+
+def triangle(compare: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
+    """`compare(row, column)` over a tile, for a comparison such as `operator.ge`.
+
+    Each use is rebuilt from four registers. LLVM would hoist a plain comparison's 32 results out of every loop.
+    """
+    row, column = indices(8)
+    offset = lax.optimization_barrier(row - column)
+    return jnp.concatenate([compare(offset, start) for start in range(0, WIDTH, 8)], 1)
+
+
+def select_buffers(buffers: Any, index: Any) -> Any:
+    """Indexes each ref of a pytree. The index is hidden from LLVM, which would otherwise hoist all of a fixed
+    buffer's wgmma descriptors out of the loop and spill them."""
+    index = lax.optimization_barrier(jnp.int32(index))
+    return jax.tree.map(lambda ref: ref.at[index], buffers, is_leaf=lambda node: hasattr(node, "at"))
+
+
+def zeros(columns: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((WIDTH, columns), jnp.float32), TILE)
+
+
+def load_tile(ref: Ref) -> jax.Array:
+    return plgpu.load(ref, layout=TILE).astype(jnp.float32)
+
+
+def load_vector(ref: Ref) -> jax.Array:
+    """One value for each row of a tile."""
+    return plgpu.load(ref, layout=PER_ROW, optimized=False)
+
+
+def store_plain(ref: Ref, value: jax.Array) -> None:
+    """A store to memory that is not swizzled, for which the compiler has no conflict-free plan."""
+    if hasattr(plgpu, "store"):  # since jax 0.12
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def spread(vector: jax.Array, columns: int = WIDTH) -> jax.Array:
+    """A tile that holds each row's value all along the row."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (WIDTH, columns), [0]), TILE)
+
+
+def per_row(ref: Ref, columns: int = WIDTH) -> jax.Array:
+    return spread(load_vector(ref), columns)
+
+
+def per_column(ref: Ref) -> jax.Array:
+    vector = plgpu.load(ref, layout=PER_COLUMN, optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (WIDTH, ref.shape[0]), [1]), TILE)
+
+
+def narrow(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds a selected tile in pairs. Without the barrier LLVM rounds first, one element at a time."""
+    return lax.optimization_barrier(tile).astype(dtype)
+
+
+def with_accumulators(body: Callable[..., Any], *columns: int) -> Any:
+    """Calls `body` with zeroed accumulators of these widths."""
+    return pl.run_scoped(body, *(plgpu.ACC((WIDTH, width), jnp.float32) for width in columns))
+
+
+def updating(body: Callable[..., None], *initial: jax.Array) -> Any:
+    """Calls `body` with accumulators that start from `initial`, and returns them once its wgmmas are done."""
+    return pl.run_state(lambda accumulators: body(*accumulators))(tuple(map(plgpu.ACC.init, initial)))
+
+
+def finished(accumulator: Ref, pending: int = 0) -> jax.Array:
+    """An accumulator's value, once all but the last `pending` wgmmas are done."""
+    return plgpu.wgmma_accumulator_load(accumulator, wait_n=pending)
+
+
+def product_beside(left: Any, right: Ref, meanwhile: Callable[[], Any]) -> tuple[jax.Array, Any]:
+    """A product, and the result of other work that is done while it runs."""
+
+    def body(accumulator: Ref) -> tuple[jax.Array, Any]:
+        plgpu.wgmma(accumulator, left, right)
+        other = meanwhile()
+        return finished(accumulator), other
+
+    return with_accumulators(body, right.shape[1])
+
+
+def product(left: Any, right: Ref) -> jax.Array:
+    return product_beside(left, right, lambda: None)[0]
+
+
+def add_products(total: jax.Array, *pairs: tuple[Any, Ref]) -> jax.Array:
+    def body(accumulator: Ref) -> None:
+        for left, right in pairs:
+            plgpu.wgmma(accumulator, left, right)
+
+    return updating(body, total)[0]

@@ -1,0 +1,174 @@
+"""The chunk-parallel kernel that builds each chunk's T and its table of vectors.
+
+A chunk is a chain of small dependent products. Each warpgroup works through chunks of its own, so that one's
+arithmetic hides another's waits.
+"""
+
+import functools
+import math
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.common.mosaic import idioms
+from pallas_attn.common.mosaic.gates import Decay, Mark, summed_log2, visible
+from pallas_attn.common.mosaic.idioms import Ref, block, load_vector, narrow, per_column, per_row, transposed
+from pallas_attn.common.segments import CHUNK
+from pallas_attn.delta.chunk import L2NORM_EPSILON, Options, neighbours
+from pallas_attn.delta.mosaic.table import Row
+
+MOST_WARPGROUPS = 4
+
+
+class Operands(NamedTuple):
+    q: Ref  # only for l2norm
+    k: Ref
+    gates: Ref  # [batch, heads, chunks, (g, beta), CHUNK]
+    marks: Ref
+
+
+class Solved(NamedTuple):
+    inverse: Ref  # T: [batch, heads, chunks, CHUNK, CHUNK]
+    table: Ref  # [batch, heads, chunks, Row, CHUNK]
+
+
+class Buffers(NamedTuple):
+    operands: Operands
+    solved: Solved
+    paths: Ref
+    loaded: Ref
+
+
+def _inverse_norm(squares: jax.Array, marks: Ref) -> jax.Array:
+    norm = lax.rsqrt(squares + L2NORM_EPSILON)
+    return norm if marks is None else jnp.where(load_vector(marks.at[Mark.REAL]) > 0, norm, 0.0)
+
+
+def _fill_table(scale: float, operands: Operands, table: Ref, gram: jax.Array, query_squares: jax.Array | None) -> None:
+    def put(row: Row, vector: jax.Array) -> None:
+        idioms.store_plain(table.at[row], vector)
+
+    beta = load_vector(operands.gates.at[1])
+    query_norm = key_norm = ones = plgpu.layout_cast(jnp.ones_like(beta), idioms.PER_ROW)
+    if query_squares is not None:
+        query_norm = _inverse_norm(query_squares, operands.marks)
+        key_norm = _inverse_norm(jnp.where(idioms.triangle(operator.eq), gram, 0.0).sum(1), operands.marks)
+    put(Row.SUMMED, summed_log2(operands.gates.at[0]))
+    put(Row.BETA, beta)
+    put(Row.QUERY_NORM, query_norm)
+    put(Row.KEY_NORM, key_norm)
+    plgpu.commit_smem()
+    decay = Decay(table.at[Row.SUMMED], operands.marks)
+    put(Row.READ_QUERY, scale * decay.from_start() * query_norm)
+    put(Row.READ_KEY, decay.from_start() * key_norm)
+    put(Row.WRITE, decay.to_end() * beta * key_norm)
+    put(Row.ACROSS, decay.across() * ones)
+
+
+def _first_paths(options: Options, operands: Operands, table: Ref) -> jax.Array:
+    """Fills the table, and returns -strict(K K^T) beta."""
+
+    def products(gram: Ref) -> tuple[jax.Array, jax.Array | None]:
+        plgpu.wgmma(gram, operands.k, transposed(operands.k))
+        query_squares = jnp.square(idioms.load_tile(operands.q)).sum(1) if options.l2norm else None
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last chunk's results have left
+        return idioms.finished(gram), query_squares
+
+    gram, query_squares = idioms.with_accumulators(products, CHUNK)
+    _fill_table(options.scale, operands, table, gram, query_squares)
+    weight, seen = -per_column(table.at[Row.BETA]), visible(operands.marks, strictly=True)
+    if options.l2norm:
+        gram, weight = gram * per_row(table.at[Row.KEY_NORM]), weight * per_column(table.at[Row.KEY_NORM])
+    if operands.marks is not None:
+        seen &= weight != 0  # a padded key may be NaN
+    return jnp.where(seen, gram * weight, 0.0)
+
+
+def _between_neighbours(rounded: jax.Array, level: int) -> jax.Array:
+    """Masks a lower triangle to `neighbours`. As two sets of bits, the masks of all levels share a few registers."""
+    i, j = idioms.indices()
+    bits = lax.bitcast_convert_type(rounded, jnp.int16)
+    masks = [neighbours(i, j, level)] if level > 3 else [neighbours(i & 15, j & 15, level), i >> 4 == j >> 4]
+    for mask in masks:
+        bits &= jnp.where(mask, -1, 0).astype(jnp.int16)
+    return lax.bitcast_convert_type(bits, jnp.float16)
+
+
+def _invert(paths: jax.Array, buffer: Ref) -> jax.Array:
+    """`chunk.invert`, less the identity. Its operands are float16: bfloat16 would double the output's error."""
+    for level in range(CHUNK.bit_length() - 1):
+        rounded = narrow(paths, jnp.float16)
+        if level:
+            plgpu.commit_smem()
+        buffer[...] = rounded
+        plgpu.commit_smem()
+        paths = idioms.add_products(paths, (_between_neighbours(rounded, level), buffer))
+    return paths
+
+
+def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, all_buffers: Buffers) -> None:
+    warpgroup = lax.axis_index("warpgroup")
+    batch, heads, chunks = arrays.gates.shape[:3]
+    warpgroups = all_buffers.paths.shape[0]
+    worker, workers = lax.axis_index("block") * warpgroups + warpgroup, blocks * warpgroups
+    steps = idioms.share_of(batch * chunks * heads, worker, workers)
+
+    def load(step: jax.Array) -> None:
+        @pl.when(step < steps)
+        def _() -> None:
+            operands, _, _, loaded = idioms.select_buffers(all_buffers, warpgroup)
+            row, chunk, head = idioms.unravel(worker + step * workers, batch, chunks, heads)
+            tokens = row, block(chunk), lax.div(head, heads // arrays.k.shape[2])
+            places = tokens, tokens, (row, head, chunk), (row, chunk)
+            for array, place, buffer in zip(arrays, places, operands, strict=True):
+                if array is not None:
+                    plgpu.copy_gmem_to_smem(array.at[place], buffer, loaded)
+
+    load(jnp.int32(0))
+
+    @pl.loop(0, steps)
+    def _(step: jax.Array) -> None:
+        operands, solved, paths_buffer, loaded = idioms.select_buffers(all_buffers, warpgroup)
+        plgpu.barrier_wait(loaded)
+        paths = _first_paths(options, operands, solved.table)
+        plgpu.commit_smem()
+        load(step + 1)
+        paths = _invert(paths, paths_buffer)
+        # Paths between documents are 0 already, and a NaN in the hidden half is dropped by the select.
+        decayed = paths * Decay(solved.table.at[Row.SUMMED], None).between()
+        solved.inverse[...] = narrow(jnp.where(idioms.triangle(operator.gt), decayed, jnp.where(idioms.triangle(operator.eq), 1.0, 0.0)), solved.inverse.dtype)
+        plgpu.commit_smem()
+        row, chunk, head = idioms.unravel(worker + step * workers, batch, chunks, heads)
+        for buffer, result in zip(solved, results, strict=True):
+            plgpu.copy_smem_to_gmem(buffer, result.at[row, head, chunk])
+
+    plgpu.wait_smem_to_gmem(0)
+
+
+def solve(q: jax.Array, k: jax.Array, gates: jax.Array, marks: jax.Array | None, options: Options) -> Solved:
+    operands, places = Operands(q if options.l2norm else None, k, gates, marks), gates.shape[:3]
+    results = Solved(
+        jax.ShapeDtypeStruct((*places, CHUNK, CHUNK), k.dtype),
+        jax.ShapeDtypeStruct((*places, len(Row), CHUNK), jnp.float32),
+    )
+    warpgroups = min(MOST_WARPGROUPS, pl.cdiv(math.prod(places), options.backend.device.cores))
+    tokens = idioms.tiles((warpgroups, CHUNK, k.shape[3]), k.dtype)
+    buffers = Buffers(
+        Operands(
+            tokens if options.l2norm else None,
+            tokens,
+            idioms.vectors(warpgroups, 2),
+            None if marks is None else idioms.vectors(warpgroups, len(Mark)),
+        ),
+        Solved(idioms.tiles((warpgroups, CHUNK, CHUNK), k.dtype), idioms.vectors(warpgroups, len(Row))),
+        paths=idioms.tiles((warpgroups, CHUNK, CHUNK), jnp.float16),
+        loaded=plgpu.Barrier(num_arrivals=len(jax.tree.leaves(operands)), num_barriers=warpgroups),
+    )
+    blocks = min(options.backend.device.cores, pl.cdiv(math.prod(places), warpgroups))
+    kernel = functools.partial(_kernel, options, blocks)
+    return idioms.launch(kernel, "delta_solve", operands, results, buffers, blocks, warpgroups, options.backend)

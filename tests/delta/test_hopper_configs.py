@@ -1,0 +1,35 @@
+"""The configs that the Mosaic kernels pick only for many heads, or for long sequences with few."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from pallas_attn.common import dispatch
+from tests.delta.problems import problem
+from tests.support.running import ON_GPU, assert_matches, ids_from
+
+pytestmark = pytest.mark.mosaic
+
+
+def test_paired_carriers_and_blocks_with_several_jobs(monkeypatch):
+    small = dataclasses.replace(dispatch.current_device(), cores=1)
+    monkeypatch.setattr(dispatch, "current_device", lambda: small)
+    inputs = problem(330, value_dim=128, states=())
+    assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_split_sequence(monkeypatch, packed):
+    """One head never decays, and the other forgets within a chunk."""
+    split = pytest.importorskip("pallas_attn.delta.mosaic.split", reason="needs a newer jax", exc_type=ImportError)
+    counted = []
+    monkeypatch.setattr(split, "count_parts", lambda *_: counted.append(3) or 3)
+    time = 1000 if ON_GPU else 260
+    inputs = problem(time, heads=2, states=())
+    inputs["g"] *= np.float32([0, 8])
+    inputs["beta"] /= 4
+    ids = ids_from([(1, time - 100), (0, 4), (2, 96)]) if packed else None
+    assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True, segment_ids=ids)
+    assert counted

@@ -1,0 +1,76 @@
+"""Gates and keys on which chunked delta rules go wrong."""
+
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from pallas_attn.common.errors import measure
+from tests.delta.problems import chunked_implementations, problem
+from tests.support.running import ON_GPU, Draw, assert_matches, differentiate, on, over, widened
+
+rule = pa.gated_delta_rule
+
+
+def with_gates(kind, dtype):
+    inputs = problem(128, dtype=dtype)
+    if kind == "spikes":
+        inputs["g"][0, [20, 90]] = [[-1e4], [-np.inf]]
+    else:
+        inputs["g"][:] = kind
+    return inputs
+
+
+@chunked_implementations
+@pytest.mark.parametrize("gates", [-1.5, -27.0, "spikes"])
+def test_strong_decay(implementation, gates):
+    assert_matches(implementation, rule, with_gates(gates, "bfloat16"))
+
+
+@over("xla", "triton")
+def test_spikes_in_float32(implementation):
+    assert_matches(implementation, rule, with_gates("spikes", "float32"), slack=5)
+
+
+@chunked_implementations
+def test_gates_of_either_sign(implementation):
+    is_slow = implementation == "mosaic" and not ON_GPU
+    inputs, draw = problem(256 if is_slow else 1024, key_heads=2, heads=2, states=()), Draw(1)
+    inputs |= {name: draw.normal(*inputs[name].shape) for name in ("g", "beta")}
+    got = differentiate(on(implementation, rule, qk_l2norm=True), inputs)
+    want = differentiate(on("reference", rule, qk_l2norm=True), widened(inputs))
+    assert measure(got[0], want[0]).rms < 5e-2
+    for name in inputs:
+        assert measure(got[1][name], want[1][name]).rms < 5e-2, name
+
+
+@chunked_implementations
+@pytest.mark.parametrize("keys", ["alike", "repeated"])
+def test_the_inverse_without_decay(implementation, keys):
+    inputs = problem(128, key_heads=2, heads=2)
+    inputs["g"][:] = 0
+    if keys == "alike":  # pairwise cosine 0.9
+        k = 0.9**0.5 * Draw(2).unit(1, 1, 2, 64) + 0.1**0.5 * widened(inputs["k"])
+        inputs["k"][:] = k / np.linalg.norm(k, axis=-1, keepdims=True)
+    else:
+        inputs["k"][:], inputs["beta"][:] = inputs["k"][:, :1], 1
+        del inputs["g"]  # each token overwrites the whole state, so dg is 0 and has no relative error
+    assert_matches(implementation, rule, inputs, slack=5 if keys == "repeated" else 1)
+
+
+@chunked_implementations
+def test_beta_of_zero_has_a_gradient(implementation):
+    inputs = problem(70)
+    inputs["beta"][:, ::3] = 0
+    assert_matches(implementation, rule, inputs)
+
+
+@chunked_implementations
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_each_heads_gate_gradient_survives_strong_decay(implementation, dtype):
+    is_slow = implementation == "mosaic" and not ON_GPU
+    inputs = problem(128 if is_slow else 256, heads=3, dtype=dtype)
+    inputs["g"] += np.float32([-5, -10, -20])
+    (_, got), (_, want) = assert_matches(implementation, rule, inputs)
+    for g, dg, wanted in zip(*(np.asarray(x)[0].T for x in (inputs["g"], got["g"], want["g"])), strict=True):
+        assert measure(dg, wanted).rms < 2e-2
+        assert g @ dg == pytest.approx(g @ wanted, rel=2e-2, abs=0)

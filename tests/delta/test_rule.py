@@ -1,0 +1,97 @@
+"""The delta rule's options, on each implementation, against the token scan."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.delta.problems import chunked_implementations, problem
+from tests.support.running import assert_matches, assert_results_close, cotangents_for, differentiate, on, over
+
+rule = pa.gated_delta_rule
+
+
+def test_reference_is_the_formula():
+    inputs = problem(5, key_heads=2, heads=4, key_dim=3, value_dim=2, dtype="float32", states=())
+    q, k, v, g, beta, state = (x[0].astype(np.float64) for x in inputs.values())
+    out = np.zeros_like(v)
+    for token, head in np.ndindex(v.shape[:2]):
+        key = k[token, head // 2]
+        state[head] *= np.exp(g[token, head])
+        state[head] += beta[token, head] * np.outer(key, v[token, head] - key @ state[head])
+        out[token, head] = 3**-0.5 * q[token, head // 2] @ state[head]
+    pa.testing.assert_close(rule(**inputs, return_state=True, implementation="reference"), (out[None], state[None]))
+
+
+@chunked_implementations
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"time": 1},
+        {"time": 128, "dtype": "float16"},
+        {"time": 65, "batch": 2, "key_dim": 24, "value_dim": 40},
+        {"time": 70, "key_heads": 2, "heads": 4},
+        {"time": 20, "heads": 6},
+        {"time": 72, "key_dim": 128, "value_dim": 128},
+        {"time": 66, "key_dim": 64, "value_dim": 256},
+        {"time": 66, "key_dim": 256, "value_dim": 64},
+        {"time": 30, "key_dim": 160, "value_dim": 96},
+    ],
+    ids=str,
+)
+def test_shapes(implementation, sizes):
+    inputs = problem(**sizes, states=())
+    ((out, state), _), _ = assert_matches(implementation, rule, inputs, return_state=True)
+    chex.assert_trees_all_equal_shapes_and_dtypes((out, state), (inputs["v"], inputs["initial_state"]))
+
+
+@over("xla", "triton")
+@pytest.mark.parametrize(("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)])
+def test_float32(implementation, key_dim, precision):
+    inputs = problem(100, heads=2, key_dim=key_dim, value_dim=48, dtype="float32", states=())
+    assert_matches(implementation, rule, inputs, return_state=True, precision=precision)
+
+
+@chunked_implementations
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_l2norm_of_raw_and_zero_rows(implementation, dtype):
+    inputs = problem(80, heads=2, dtype=dtype)
+    for name, size in ("q", 8), ("k", 8), ("v", 1):
+        inputs[name] = (size * inputs[name].astype(np.float32)).astype(dtype)
+        inputs[name][:, :10] = 0
+    assert_matches(implementation, rule, inputs, qk_l2norm=True, scale=0.3)
+
+
+@chunked_implementations
+def test_none_is_zeros(implementation):
+    inputs = problem(70, states=())
+    zeros = {name: np.zeros_like(inputs.pop(name)) for name in ("g", "initial_state")}
+    op = on(implementation, rule, return_state=True)
+    without, (outputs, gradients) = differentiate(op, inputs), differentiate(op, inputs | zeros)
+    assert_results_close((outputs, gradients), without, "float32")
+
+
+@chunked_implementations
+def test_a_loss_on_the_final_state_alone(implementation):
+    inputs = problem(70, states=())
+    cotangents = np.zeros(inputs["v"].shape, np.float32), cotangents_for(inputs["initial_state"])
+    (_, gradients), _ = assert_matches(implementation, rule, inputs, cotangents=cotangents, return_state=True)
+    assert not np.asarray(gradients["q"]).any()
+
+
+@chunked_implementations
+def test_handing_the_state_over_equals_one_call(implementation):
+    op = on(implementation, rule, return_state=True)
+
+    def in_pieces(initial_state, **tokens):
+        outs = []
+        for start, stop in (0, 70), (70, 71), (71, 87), (87, 150):
+            out, initial_state = op(**{name: x[:, start:stop] for name, x in tokens.items()}, initial_state=initial_state)
+            outs.append(out)
+        return jnp.concatenate(outs, 1), initial_state
+
+    inputs = problem(150, states=())
+    want = differentiate(on("reference", rule, return_state=True), inputs)
+    assert_results_close(differentiate(in_pieces, inputs), want, "bfloat16")

@@ -1,0 +1,71 @@
+"""`gated_delta_states`, the chunk recurrence alone."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.support.running import Draw, assert_matches, on, over
+
+
+def problem(time, chunk_size, key_dim, value_dim, dtype, *, batch=1, heads=2, summed="within chunks"):
+    draw, dtype = Draw(), jnp.dtype(dtype)
+    g = draw.gates(batch, time, heads)
+    if summed == "within chunks":
+        g = np.concatenate([part.cumsum(1) / 8 for part in np.split(g, range(chunk_size, time, chunk_size), 1)], 1)
+    else:
+        g = (12 * g).cumsum(1)  # about -1 a token
+    return {
+        "k": draw.unit(batch, time, heads, key_dim).astype(dtype),
+        "w": (draw.unit(batch, time, heads, key_dim) / 4).astype(dtype),
+        "u": draw.normal(batch, time, heads, value_dim).astype(dtype),
+        "g": g,
+        "initial_state": draw.normal(batch, heads, key_dim, value_dim),
+    }
+
+
+def test_reference_is_the_formula():
+    inputs = problem(5, 2, 3, 4, "float32", heads=1)
+    k, w, u, g = (inputs[name][0, :, 0].astype(np.float64) for name in "kwug")
+    states, v_new = [inputs["initial_state"][0, 0]], []
+    for part in np.s_[0:2, 2:4, 4:5]:
+        v_new.append(u[part] - w[part] @ states[-1])
+        g_last = g[part][-1]
+        states.append(np.exp(g_last) * states[-1] + k[part].T @ (np.exp(g_last - g[part])[:, None] * v_new[-1]))
+    want = np.stack(states[:-1])[None, :, None], np.concatenate(v_new)[None, :, None], states[-1][None, None]
+    pa.testing.assert_close(pa.gated_delta_states(**inputs, chunk_size=2, implementation="reference"), want)
+
+
+@over("xla", "triton")
+@pytest.mark.parametrize("summed", ["within chunks", "over the sequence"])
+@pytest.mark.parametrize(
+    ("time", "chunk_size", "key_dim", "value_dim", "dtype"),
+    [(4, 2, 2, 2, "float32"), (128, 64, 64, 128, "bfloat16"), (50, 7, 24, 40, "float16"), (300, 256, 32, 16, "float32")],
+)
+def test_matches(implementation, summed, time, chunk_size, key_dim, value_dim, dtype):
+    inputs = problem(time, chunk_size, key_dim, value_dim, dtype, summed=summed)
+    ((states, v_new, final), _), _ = assert_matches(implementation, pa.gated_delta_states, inputs, chunk_size=chunk_size)
+    assert (states.dtype, v_new.dtype, final.dtype) == (dtype, dtype, "float32")
+
+
+@over("xla", "triton")
+def test_none_is_a_state_of_zeros(implementation):
+    inputs, op = problem(100, 100, 16, 16, "float32"), on(implementation, pa.gated_delta_states, chunk_size=100)
+    zeros = np.zeros_like(inputs.pop("initial_state"))
+    pa.testing.assert_close(op(**inputs), op(**inputs, initial_state=zeros), limit=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("summed", ["within chunks", "over the sequence"])
+def test_many_heads_in_long_chunks(summed):
+    row = problem(4096, 256, 64, 128, "bfloat16", heads=80, summed=summed)
+    (got, _), _ = assert_matches("triton", pa.gated_delta_states, row, chunk_size=256)
+    rows = {name: jnp.repeat(x, 8, 0) for name, x in row.items()}
+    last = [x[-1:] for x in on("triton", pa.gated_delta_states, chunk_size=256)(**rows)]
+    pa.testing.assert_close(tuple(last), got)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 257])
+def test_chunk_size_out_of_range(chunk_size):
+    with pytest.raises(ValueError, match=f"chunk_size must be from 2 to 256, got {chunk_size}"):
+        pa.gated_delta_states(**problem(4, 2, 2, 2, "float32"), chunk_size=chunk_size)
