@@ -8,6 +8,8 @@ import hypothesis
 import jax
 import pytest
 
+import pallas_attn  # noqa: F401  (it sizes XLA's thread pool, so it comes before any device is used)
+
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)  # the tests are small, and compiling dominates

@@ -30,8 +30,10 @@ def run_kernels(kernels: ModuleType, options: Any, inputs: Any, layout: Any) -> 
 
     forward(inputs, layout, options) -> (outputs, residuals)
     backward(inputs, layout, residuals, cotangents, options) -> the gradients of inputs
+
+    If the residuals cost time, it also offers `infer`, a `forward` that leaves them out.
     """
-    return _forward(kernels, options, inputs, layout)[0]
+    return _once_differentiable(getattr(kernels, "infer", kernels.forward), options)(inputs, layout)[0]
 
 
 def _forward(kernels: ModuleType, options: Any, inputs: Any, layout: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import importlib
+import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,6 +19,11 @@ from pallas_attn.common.device import Device, current_device
 KERNELS = ("mosaic", "triton")
 LARGEST_HEAD_DIM = 256
 JAX_VERSION = tuple(int(part) for part in re.findall(r"\d+", jax.__version__)[:3])
+
+# Mosaic's interpreter parks a thread of XLA's CPU pool for each waiting warpgroup, and hangs when none is left.
+# The pool has a thread for each core, and is sized once, when JAX first uses a device.
+if (os.cpu_count() or 1) < 8 and "NPROC" not in os.environ:
+    os.environ.setdefault("PJRT_NPROC", "8")
 
 
 @dataclasses.dataclass(frozen=True)

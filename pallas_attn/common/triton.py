@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_attn.common.arrays import ceil_div, resize, round_up
+from pallas_attn.common.arrays import ceil_div, keep, resize, round_up
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.gates import Decay
 from pallas_attn.common.scans import firsts
@@ -55,7 +55,7 @@ def block(index: Any, size: int) -> pl.Slice:
 
 def load_rows(view: Ref, valid: jax.Array | None) -> jax.Array:
     """A tile whose invalid rows are 0, whatever lies there and even if they lie past the array's end."""
-    return view[...] if valid is None else pltriton.load(view, mask=valid[:, None], other=0)
+    return pltriton.load(view) if valid is None else pltriton.load(view, mask=valid[:, None], other=0)
 
 
 def store_rows(view: Ref, tile: jax.Array, valid: jax.Array | None) -> None:
@@ -91,7 +91,8 @@ class Marks(NamedTuple):
         if self.bounds is None:
             return program, 0, 0, ceil_div(time, chunk)
         row, index = lax.div(program, self.spans), lax.rem(program, self.spans)
-        return row, index, lax.div(self.bounds[row, index], chunk), lax.div(self.bounds[row, index + 1], chunk)
+        start, stop = (lax.div(self.bounds[row, index + end], chunk) for end in range(2))
+        return row, index, start, jnp.minimum(stop, ceil_div(time, chunk))
 
 
 class Window:
@@ -109,13 +110,14 @@ class Window:
     def store(self, ref: Ref, head: jax.Array, columns: Any, tile: jax.Array) -> None:
         store_rows(ref.at[self.row, self.tokens, head, columns], tile, self.inside)
 
-    def of_head(self, ref: Ref, head: jax.Array) -> Ref:
-        """The window's part of a head-major array."""
-        return ref.at[self.row, head, self.tokens]
+    def of_head(self, head: jax.Array) -> tuple[Any, ...]:
+        """The window's place in a head-major array."""
+        return self.row, head, self.tokens
 
-    def first(self) -> jax.Array | None:
-        return None if self.marks.first is None else self.marks.first[self.row, self.tokens]
-
-    def decay(self, summed: Ref, head: jax.Array) -> Decay:
-        first_last = None if self.marks.first is None else self.marks.first[self.row, self.last]
-        return Decay(self.of_head(summed, head)[...], summed[self.row, head, self.last], self.first(), first_last)
+    def decay(self, g: Ref, head: jax.Array) -> Decay:
+        """From head-major gates."""
+        summed, first = jnp.cumsum(g[self.of_head(head)]), self.marks.first
+        summed_last = jnp.sum(keep(lax.iota(jnp.int32, len(summed)) == len(summed) - 1, summed))
+        if first is None:
+            return Decay(summed, summed_last)
+        return Decay(summed, summed_last, first[self.row, self.tokens], first[self.row, self.last])

@@ -22,6 +22,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_attn.common.arrays import indices, keep
 from pallas_attn.common.dispatch import Backend
@@ -55,16 +57,17 @@ class Options:
 
 def l2norm(x: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + L2NORM_EPSILON)
+    return x * lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + L2NORM_EPSILON)
 
 
-class Chunk(NamedTuple):
-    """What a chunk's steps need, apart from the values and the state."""
+class Solved(NamedTuple):
+    """All of a chunk that depends on neither the values nor the state."""
 
-    k: jax.Array
-    beta: jax.Array
-    decay: Decay
-    dot: Matmul
+    inverse: jax.Array  # T
+    scores: jax.Array  # P
+    from_start: jax.Array
+    write: jax.Array  # to_end * beta
+    across: jax.Array
 
 
 def neighbours(row: jax.Array, column: jax.Array, level: int) -> jax.Array:
@@ -72,8 +75,8 @@ def neighbours(row: jax.Array, column: jax.Array, level: int) -> jax.Array:
     return (row >> level) ^ 1 == column >> level
 
 
-def invert(paths: jax.Array, dot: Matmul) -> jax.Array:
-    """(I - paths)^-1 for a strictly lower triangle, by block Gauss-Jordan elimination in place.
+def close_paths(paths: jax.Array, dot: Matmul) -> jax.Array:
+    """(I - paths)^-1 - I for a strictly lower triangle, by block Gauss-Jordan elimination in place.
 
     Before a level, the diagonal blocks of 2**level rows are inverted and all else is multiplied through by them.
     One product merges the blocks in pairs. Every entry stays a sum over all paths through some set of tokens, so
@@ -82,48 +85,63 @@ def invert(paths: jax.Array, dot: Matmul) -> jax.Array:
     i, j = indices(*paths.shape)
     for level in range(len(paths).bit_length() - 1):
         paths += dot(keep(neighbours(i, j, level), paths), paths)
-    return jnp.where(i == j, 1.0, paths)
+    return paths
 
 
-def solve(chunk: Chunk, inverse_dot: Matmul) -> jax.Array:
-    """T. The decay is a similarity transform, so it stays out of the inverse and of its range."""
-    k, beta, decay, dot = chunk
+def dithered(inverse: jax.Array, row: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """T, ready to be stored as `dtype`. For bfloat16 it is rounded at a threshold that differs from row to row.
+
+    Repeated keys give T equal entries all along a diagonal. Rounded alike, their errors would add up over the
+    chunk, to 64 times one of them.
+    """
+    if dtype != jnp.bfloat16:
+        return inverse
+    bits = jnp.minimum(lax.bitcast_convert_type(inverse, jnp.int32), 0x7FC00000)  # a NaN must not carry into the sign
+    threshold = (row * 40503) & 0xFFFF  # steps of 2^16 over the golden ratio fill the range evenly
+    return lax.bitcast_convert_type((bits + threshold) & -0x10000, jnp.float32)
+
+
+def solve(
+    q: jax.Array, k: jax.Array, beta: jax.Array, decay: Decay, scale: float, dot: Matmul, inverse_dot: Matmul
+) -> Solved:
+    """The decay is a similarity transform, so it stays out of the inverse and of that one's range."""
     i, j = indices(len(k), len(k))
-    return decay.between * invert(keep(decay.visible & (i > j), dot(k, k.T) * -beta[None, :]), inverse_dot)
+    paths = close_paths(keep(decay.visible & (i > j), dot(k, k.T) * -beta[None, :]), inverse_dot)
+    inverse = jnp.where(i == j, 1.0, dithered(paths * decay.between, i, dot.dtype))
+    scores = dot(q, k.T) * decay.between * (scale * beta)[None, :]
+    return Solved(dot.round(inverse), dot.round(scores), decay.from_start, decay.to_end * beta, decay.across)
 
 
-def advance(chunk: Chunk, solved: jax.Array, v: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """W and S'."""
-    k, beta, decay, dot = chunk
-    residuals = dot(solved, v.astype(jnp.float32) - decay.from_start[:, None] * dot(k, state))
-    return residuals, decay.across * state + dot(k.T, (decay.to_end * beta)[:, None] * residuals)
+def residuals(dot: Matmul, solved: Solved, k: jax.Array, v: jax.Array, state: jax.Array) -> jax.Array:
+    """W."""
+    return dot(solved.inverse, v.astype(jnp.float32) - solved.from_start[:, None] * dot(k, state))
 
 
-def scores(chunk: Chunk, q: jax.Array, scale: float) -> jax.Array:
-    """P."""
-    k, beta, decay, dot = chunk
-    return dot.round(dot(q, k.T) * decay.between * (scale * beta)[None, :])
+def next_state(dot: Matmul, solved: Solved, k: jax.Array, residuals: jax.Array, state: jax.Array) -> jax.Array:
+    """S'."""
+    return solved.across * state + dot(k.T, solved.write[:, None] * residuals)
 
 
-def output(chunk: Chunk, q: jax.Array, residuals: jax.Array, state: jax.Array, scale: float) -> jax.Array:
-    """O."""
-    carried = (scale * chunk.decay.from_start)[:, None] * chunk.dot(q, state)
-    return carried + chunk.dot(scores(chunk, q, scale), residuals)
+def advance(
+    dot: Matmul, solved: Solved, q: jax.Array, k: jax.Array, v: jax.Array, state: jax.Array, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    """O and S'."""
+    written = residuals(dot, solved, k, v, state)
+    out = (scale * solved.from_start)[:, None] * dot(q, state) + dot(solved.scores, written)
+    return out, next_state(dot, solved, k, written, state)
 
 
 def retreat(
-    chunk: Chunk, solved: jax.Array, q: jax.Array, d_out: jax.Array, d_state: jax.Array, scale: float
+    dot: Matmul, solved: Solved, q: jax.Array, k: jax.Array, d_out: jax.Array, d_state: jax.Array, scale: float
 ) -> tuple[jax.Array, jax.Array]:
     """dV and dS from dO and dS'. It needs neither V nor S.
 
     dV = T^T (to_end * beta * K dS' + P^T dO)
     dS = across * dS' + Q^T (scale * from_start * dO) - K^T (from_start * dV)
     """
-    k, beta, decay, dot = chunk
-    d_residuals = (decay.to_end * beta)[:, None] * dot(k, d_state) + dot(scores(chunk, q, scale).T, d_out)
-    dv = dot(solved.T, d_residuals)
-    from_start = decay.from_start[:, None]
-    d_state = decay.across * d_state + dot(q.T, scale * from_start * d_out.astype(jnp.float32))
+    dv = dot(solved.inverse.T, solved.write[:, None] * dot(k, d_state) + dot(solved.scores.T, d_out))
+    from_start = solved.from_start[:, None]
+    d_state = solved.across * d_state + dot(q.T, scale * from_start * d_out.astype(jnp.float32))
     return dv, d_state + dot(k.T, -from_start * dv)
 
 
@@ -139,14 +157,13 @@ class Products(NamedTuple):
 
 
 def gradients(
-    chunk: Chunk, q: jax.Array, products: Products, scale: float, share: float
+    dot: Matmul, q: jax.Array, k: jax.Array, beta: jax.Array, decay: Decay, products: Products, scale: float, share: float
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """dQ, dK, dg and dbeta. Given a `share` of the columns of Q and K, it returns their part of dg and dbeta.
 
     With W and dV known, these are the gradients of linear attention with two sets of readers: the queries, whose
     cotangent is dO, and the keys, which read just before their own write and whose cotangent is -dV.
     """
-    k, beta, decay, dot = chunk
     i, j = indices(len(k), len(k))
     by_query = scale * products.out_residual * decay.between
     by_key = keep(i > j, -products.value_residual * decay.between)

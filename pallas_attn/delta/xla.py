@@ -1,7 +1,6 @@
 """The chunked gated delta rule in plain JAX: all inverses at once, then a scan over chunks."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from pallas_attn.common.matmul import matmul_for
 from pallas_attn.common.scans import firsts, scan_chunks
 from pallas_attn.common.segments import CHUNK, Documents
 from pallas_attn.delta import chunk as algebra
-from pallas_attn.delta.chunk import Chunk, Inputs, Options
+from pallas_attn.delta.chunk import Inputs, Options, Solved
 
 
 def _one_head(options: Options, inputs: Inputs, documents: Documents) -> tuple[jax.Array, jax.Array]:
@@ -21,15 +20,14 @@ def _one_head(options: Options, inputs: Inputs, documents: Documents) -> tuple[j
     if options.l2norm:
         q, k = algebra.l2norm(q), algebra.l2norm(k)
     decay = jax.vmap(chunk_decay)(g, None if documents.begin is None else firsts(documents.begin))
-    solved = jax.vmap(jax.checkpoint(lambda *parts: algebra.solve(Chunk(*parts, dot=dot), dot)))(k, beta, decay)
+    solve = functools.partial(algebra.solve, scale=options.scale, dot=dot, inverse_dot=dot)
+    solved = jax.vmap(jax.checkpoint(solve))(q, k, beta, decay)
 
-    def step(state: jax.Array, item: Any) -> tuple[jax.Array, jax.Array]:
-        q, k, v, beta, decay, solved = item
-        chunk = Chunk(k, beta, decay, dot)
-        residuals, next_state = algebra.advance(chunk, solved, v, state)
-        return next_state, algebra.output(chunk, q, residuals, state, options.scale).astype(v.dtype)
+    def step(state: jax.Array, chunk: tuple[Solved, jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        out, state = algebra.advance(dot, *chunk, state, options.scale)
+        return state, out.astype(v.dtype)
 
-    out, states = scan_chunks(step, inputs.states, (q, k, v, beta, decay, solved), documents.bounds)
+    out, states = scan_chunks(step, inputs.states, (solved, q, k, v), documents.bounds)
     return keep(documents.real, unchunked(out, len(inputs.v))), states
 
 

@@ -90,7 +90,7 @@ def assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args):
     compile_for(90, "mosaic", function, *args)
     log = "".join(capfd.readouterr())
     assert "sm_90a" in log
-    assert not re.findall(r".*\(C75\d\d\).*", log)
+    assert not re.findall(r".*\(C75(?!19)\d\d\).*", log)  # C7519 only adds a fence
     assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 256, log
 
 

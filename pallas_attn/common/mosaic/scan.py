@@ -1,14 +1,14 @@
-"""The frame of a serial kernel, which carries a state through a head's chunks. An op supplies the algebra.
+"""The serial kernel, which carries a state through a head's chunks. An op supplies the algebra, as a `Recurrence`.
 
-Each carrier warpgroup holds 64 value columns of the state in registers, transposed to [64, K]. All that depends on
-the state is then wgmma's left operand, and never passes through shared memory. One more warpgroup, the feeder,
-runs ahead of them: it loads each chunk, builds its scores P, and stores the tile that a carrier left over its values.
+    loader      fetches each chunk into a ring of stages, and stores what a carrier left there in place of its values
+    scorer      clears a stage's padding and builds its scores P, which do not depend on the state
+    carriers    one or two; each holds 64 value columns of the state in registers, transposed to [64, K]
+
+All that depends on the state is then wgmma's left operand, and never passes through shared memory.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,62 +17,22 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.common.arrays import ceil_div
+from pallas_attn.common.arrays import ceil_div, resize, round_up
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.gates import zero_padding
-from pallas_attn.common.mosaic.idioms import TILE, WIDTH, Ref, block, transposed
+from pallas_attn.common.mosaic.idioms import TILE, WIDTH, Ref, Role, block, transposed
+from pallas_attn.common.mosaic.recurrence import Carrier, Recurrence, Results, Scorer, Shape, Spans, Stage
 from pallas_attn.common.segments import CHUNK
 
-
-class Stage(NamedTuple):
-    """One chunk's operands: whole arrays outside the kernel, a slot of shared memory in a step. Any but the keys
-    may be None. An array with fewer heads than the scan is shared by groups of them."""
-
-    queries: Ref  # [batch, time, heads, K]
-    keys: Ref
-    values: Ref  # [batch, time, heads, V]; a carrier gets its own 64 columns
-    inverse: Ref  # [batch, heads, chunks, CHUNK, CHUNK]
-    table: Ref  # [batch, heads, chunks, rows, CHUNK], float32
-    marks: Ref  # [batch, chunks, Mark, CHUNK], float32
-
-
-class Spans(NamedTuple):
-    """The stretches of chunks that run side by side, each from its own state."""
-
-    limits: Ref = None  # [batch, spans, heads, 2]: the first chunk and the end. None is the whole row.
-    initial: Ref = None  # [batch, spans, heads, K, V], float32. None is zeros.
-
-
-class Results(NamedTuple):
-    """Each may be left out, by giving None for its shape."""
-
-    tiles: Ref  # [batch, time, heads, V]: what each step leaves in place of its values
-    history: Ref  # [batch, heads, chunks, V, K]: the rounded state that enters each step, transposed
-    final: Ref  # [batch, spans, heads, K, V], float32
-
-
-class Carrier(NamedTuple):
-    """What a step can ask of the frame."""
-
-    scores: Callable[[], Ref]  # waits for P
-    history: Ref  # where to leave the rounded state, if it is kept
-    emit: Callable[[jax.Array], None]  # takes the [64 values, CHUNK] result, after the step's last ordinary read
-
-
-@dataclasses.dataclass(frozen=True)
-class Recurrence:
-    """An op's algebra."""
-
-    name: str
-    step: Callable[[jax.Array, Stage, Carrier], jax.Array]  # the next state
-    scores: Callable[[Stage], jax.Array] | None = None  # P, in float32
-    reverse: bool = False
+_SCORE_SLOTS = 2
 
 
 class _Buffers(NamedTuple):
     stages: Stage
     scores: Ref
+    notes: Ref
+    sums: Ref
     history: Ref
     loaded: Ref
     scored: Ref
@@ -82,18 +42,22 @@ class _Buffers(NamedTuple):
 class _Job(NamedTuple):
     """One block's share of the work."""
 
+    recurrence: Recurrence
+    heads: int
+    carriers: int
+    stages: int
     row: jax.Array
     span: jax.Array
     head: jax.Array
     part: jax.Array  # of V
-    first: Any  # chunk
+    start: Any  # chunk
     steps: Any
-    direction: int
-    heads: int
-    carriers: int
 
     def chunk(self, step: jax.Array) -> jax.Array:
-        return self.first + self.direction * step
+        return self.start + (self.steps - 1 - step if self.recurrence.reverse else step)
+
+    def slot(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, self.stages)
 
     def head_of(self, heads: int) -> jax.Array:
         return lax.div(self.head, self.heads // heads)
@@ -107,134 +71,187 @@ class _Job(NamedTuple):
     def of_chunk(self, ref: Ref, step: jax.Array) -> Ref:
         return ref.at[self.row, self.head_of(ref.shape[1]), self.chunk(step)]
 
+    def of_span(self, ref: Ref) -> Ref:
+        return ref.at[self.row, self.span, self.head_of(ref.shape[2])]
 
-def _slot(buffers: _Buffers, step: jax.Array) -> tuple[jax.Array, Stage]:
-    slot = lax.rem(step, buffers.stages.keys.shape[0])
-    return slot, Stage(*(None if ref is None else ref.at[slot] for ref in buffers.stages))
-
-
-def _load(job: _Job, arrays: Stage, buffers: _Buffers, step: jax.Array) -> None:
-    slot, stage = _slot(buffers, step)
-    load = functools.partial(plgpu.copy_gmem_to_smem, barrier=buffers.loaded.at[slot])
-    for name, view in ("keys", job.tokens), ("queries", job.tokens), ("inverse", job.of_chunk), ("table", job.of_chunk):
-        if (array := getattr(arrays, name)) is not None:
-            load(view(array, step), getattr(stage, name))
-    if arrays.marks is not None:
-        load(arrays.marks.at[job.row, job.chunk(step)], stage.marks)
-    if arrays.values is not None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the slot's last result has left
-        for carrier in range(job.carriers):
-            load(job.tokens(arrays.values, step, job.columns(carrier)), stage.values.at[carrier])
+    def leads_group(self, ref: Ref) -> jax.Array:
+        return lax.rem(self.head, self.heads // ref.shape[2]) == 0
 
 
-def _feed(recurrence: Recurrence, job: _Job, arrays: Stage, tiles: Ref, buffers: _Buffers) -> None:
-    ahead = buffers.stages.keys.shape[0] - 1
+def _at(ref: Ref, *index: Any) -> Ref:
+    return None if ref is None else ref.at[index]
 
-    def prepare(step: jax.Array) -> None:
-        slot, stage = _slot(buffers, step)
+
+def _stage(job: _Job, buffers: _Buffers, step: jax.Array) -> Stage:
+    return Stage(*(_at(ref, job.slot(step)) for ref in buffers.stages))
+
+
+def _load(job: _Job, arrays: Stage, results: Results, buffers: _Buffers) -> None:
+    def by_carrier(step: jax.Array, stage: Stage, *pair: Ref) -> list[tuple[Ref, Ref]]:
+        present = [both for both in zip(pair, (stage.values, stage.second), strict=True) if both[0] is not None]
+        carriers = range(job.carriers)
+        return [(job.tokens(ref, step, job.columns(c)), buffer.at[c]) for ref, buffer in present for c in carriers]
+
+    def retire(step: jax.Array) -> None:
+        plgpu.barrier_wait(buffers.released.at[job.slot(step)])
+        for result, buffer in by_carrier(step, _stage(job, buffers, step), results.tiles, results.second):
+            plgpu.copy_smem_to_gmem(buffer, result)
+        if results.notes is not None:
+            notes = buffers.notes.at[job.slot(step), 0]
+            pl.when(job.part == 0)(lambda: plgpu.copy_smem_to_gmem(notes, job.of_chunk(results.notes, step)))
+
+    def fetch(step: jax.Array) -> None:
+        stage = _stage(job, buffers, step)
+        load = functools.partial(plgpu.copy_gmem_to_smem, barrier=buffers.loaded.at[job.slot(step)])
+        for name, view in ("keys", job.tokens), ("queries", job.tokens), ("inverse", job.of_chunk):
+            if (array := getattr(arrays, name)) is not None:
+                load(view(array, step), getattr(stage, name))
+        if arrays.marks is not None:
+            load(arrays.marks.at[job.row, job.chunk(step)], stage.marks)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the slot's last results have left
+        for array, buffer in by_carrier(step, stage, arrays.values, arrays.second):
+            load(array, buffer)
+        load(job.of_chunk(arrays.table, step), stage.table)
+
+    @pl.loop(0, job.steps + job.stages)
+    def _(step: jax.Array) -> None:
+        pl.when(step >= job.stages)(lambda: retire(step - job.stages))
+        pl.when(step < job.steps)(lambda: fetch(step))
+
+
+def _score(job: _Job, arrays: Stage, initial_sums: Ref, final_sums: Ref, buffers: _Buffers) -> None:
+    follows_values = job.recurrence.sums_follow_values
+    blocks = range(0 if buffers.sums is None else buffers.sums.shape[0])
+    columns = [job.columns(index) if follows_values else block(index) for index in blocks]
+    for index in blocks:
+        idioms.store_plain(buffers.sums.at[index], idioms.load_vector(job.of_span(initial_sums).at[columns[index]]))
+    plgpu.commit_smem()
+
+    @pl.loop(0, job.steps)
+    def _(step: jax.Array) -> None:
+        stage, slot = _stage(job, buffers, step), job.slot(step)
         plgpu.barrier_wait(buffers.loaded.at[slot])
         if stage.marks is not None:
-            values = [] if stage.values is None else [stage.values.at[index] for index in range(job.carriers)]
-            zero_padding(stage.marks, *(ref for ref in (stage.queries, stage.keys, *values) if ref is not None))
-        if recurrence.scores is not None:
-            buffers.scores[lax.rem(step, 2)] = idioms.narrow(recurrence.scores(stage), buffers.scores.dtype)
+            names = [name for name in ("values", "second") if getattr(arrays, name) is not None]
+            tiles = [getattr(stage, name).at[carrier] for name in names for carrier in range(job.carriers)]
+            zero_padding(stage.marks, *(ref for ref in (stage.queries, stage.keys, *tiles) if ref is not None))
+        if job.recurrence.scores is not None:
+            scores = job.recurrence.scores(stage, Scorer(buffers.sums, _at(buffers.notes, slot)))
+        if buffers.scores is not None:
+            rounded = idioms.narrow(scores, buffers.scores.dtype)
+            if job.stages > _SCORE_SLOTS:
+                pl.when(step >= _SCORE_SLOTS)(lambda: plgpu.barrier_wait(buffers.released.at[job.slot(step - _SCORE_SLOTS)]))
+            buffers.scores[lax.rem(step, _SCORE_SLOTS)] = rounded
         plgpu.commit_smem()
         plgpu.barrier_arrive(buffers.scored.at[slot])
 
-    def retire(step: jax.Array) -> None:
-        slot, stage = _slot(buffers, step)
-        plgpu.barrier_wait(buffers.released.at[slot])
-        for carrier in range(job.carriers) if tiles is not None else ():
-            plgpu.copy_smem_to_gmem(stage.values.at[carrier], job.tokens(tiles, step, job.columns(carrier)))
+    if buffers.scores is not None and job.stages > _SCORE_SLOTS:  # a waiter must see each of a barrier's phases
+        last_steps = pl.loop(jnp.maximum(job.steps - _SCORE_SLOTS, 0), job.steps)
+        last_steps(lambda step: plgpu.barrier_wait(buffers.released.at[job.slot(step)]))
+    if final_sums is not None:
 
-    @pl.loop(-ahead, job.steps + 1)
-    def _(step: jax.Array) -> None:
-        pl.when((step >= 0) & (step < job.steps))(lambda: prepare(step))
-        pl.when(step > 0)(lambda: retire(step - 1))
-        pl.when(step + ahead < job.steps)(lambda: _load(job, arrays, buffers, step + ahead))
+        @pl.when(job.leads_group(final_sums) & (follows_values | (job.part == 0)))
+        def _() -> None:
+            for index in blocks:
+                idioms.store_plain(job.of_span(final_sums).at[columns[index]], idioms.load_vector(buffers.sums.at[index]))
 
 
-def _carry(recurrence: Recurrence, job: _Job, initial: Ref, results: Results, buffers: _Buffers) -> None:
+def _carry(job: _Job, key_dim: int, initial: Ref, results: Results, buffers: _Buffers) -> None:
     carrier = lax.axis_index("warpgroup")
-    history = None if results.history is None else buffers.history.at[carrier]
-    # Packed tiles are cleared of padding along with P. Otherwise a step can start before P is ready.
-    waits_at_start = buffers.stages.marks is not None or recurrence.scores is None
+    history, columns = _at(buffers.history, carrier), job.columns(carrier)
+    waits_for_scorer = buffers.stages.marks is not None or job.recurrence.rewrites_stage
 
     def advance(step: jax.Array, state: jax.Array) -> jax.Array:
-        slot, stage = _slot(buffers, step)
-        stage = stage if stage.values is None else stage._replace(values=stage.values.at[carrier])
+        stage, slot = _stage(job, buffers, step), job.slot(step)
+        stage = stage._replace(values=_at(stage.values, carrier), second=_at(stage.second, carrier))
 
         def scores() -> Ref:
-            if not waits_at_start:
+            if not waits_for_scorer:
                 plgpu.barrier_wait(buffers.scored.at[slot])
-            return buffers.scores.at[lax.rem(step, 2)]
+            return buffers.scores.at[lax.rem(step, _SCORE_SLOTS)]
 
-        def emit(tile: jax.Array) -> None:
-            if results.tiles is not None:
-                transposed(stage.values)[...] = tile.astype(stage.values.dtype)
+        def send_history() -> None:
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(history, job.of_chunk(results.history, step).at[columns])
+
+        def emit(tile: jax.Array | None = None, second: jax.Array | None = None) -> None:
+            for result, buffer, value in (results.tiles, stage.values, tile), (results.second, stage.second, second):
+                if result is not None and value is not None:
+                    transposed(buffer)[...] = value.astype(buffer.dtype)
+            if history is not None:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # here, a product is still running to hide it
             plgpu.commit_smem()
 
-        if history is not None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        plgpu.barrier_wait((buffers.scored if waits_at_start else buffers.loaded).at[slot])
-        state = recurrence.step(state, stage, Carrier(scores, history, emit))
+        plgpu.barrier_wait((buffers.scored if waits_for_scorer else buffers.loaded).at[slot])
+        notes = _at(buffers.notes, slot, carrier)
+        state = job.recurrence.step(state, stage, Carrier(scores, notes, history, send_history, emit))
         plgpu.barrier_arrive(buffers.released.at[slot])
-        if history is not None:
-            plgpu.copy_smem_to_gmem(history, job.of_chunk(results.history, step).at[job.columns(carrier)])
         return state
 
-    def state_view(ref: Ref) -> Ref:
-        return transposed(ref.at[job.row, job.span, job.head_of(ref.shape[2]), :, job.columns(carrier)])
-
+    # The transposed layout pairs elements that are neighbours in a [K, V] array.
+    stored = plgpu.Layout.WGMMA_TRANSPOSED
     if initial is None:
-        state = idioms.zeros(buffers.stages.keys.shape[-1])
+        state = idioms.zeros(key_dim)
     else:
-        state = plgpu.load(state_view(initial), layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
+        state = plgpu.load(transposed(job.of_span(initial).at[:, columns]), layout=stored, optimized=False)
     state = lax.fori_loop(0, job.steps, advance, plgpu.layout_cast(state, TILE))
     if results.final is not None:
-        idioms.store_plain(state_view(results.final), plgpu.layout_cast(state, plgpu.Layout.WGMMA_TRANSPOSED))
+        final = transposed(job.of_span(results.final).at[:, columns])
+        pl.when(job.leads_group(results.final))(lambda: idioms.store_plain(final, plgpu.layout_cast(state, stored)))
 
 
-class Shape(NamedTuple):
-    """A scan's size."""
+def _wide(arrays: Stage) -> Ref:
+    """An operand whose rows are as long as the state's."""
+    return arrays.queries if arrays.keys is None else arrays.keys
 
-    batch: int
-    spans: int
-    heads: int
-    value_dim: int
+
+def _has_scorer(recurrence: Recurrence, arrays: Stage) -> bool:
+    return recurrence.scores is not None or arrays.marks is not None
 
 
 def _kernel(
     recurrence: Recurrence, shape: Shape, carriers: int, inputs: tuple[Stage, Spans], results: Results, buffers: _Buffers
 ) -> None:
     arrays, spans = inputs
+    _, time, _, key_dim = _wide(arrays).shape
     parts = shape.value_dim // (carriers * WIDTH)  # neighbours in the grid, so that they share q and k in L2
     row, span, head, part = idioms.unravel(lax.axis_index("block"), *shape[:3], parts)
-    start, stop = 0, ceil_div(arrays.keys.shape[1], CHUNK)
+    start, stop = 0, ceil_div(time, CHUNK)
     if spans.limits is not None:
         start, stop = (spans.limits[row, span, head, end] for end in range(2))
-    first, direction = (stop - 1, -1) if recurrence.reverse else (start, 1)
-    job = _Job(row, span, head, part, first, stop - start, direction, shape.heads, carriers)
+    job = _Job(recurrence, shape.heads, carriers, buffers.loaded.shape[0], row, span, head, part, start, stop - start)
+    carrying, scoring, loading = (208, 72, 24) if carriers == 2 else (256, 168, 72)
+    scorer = Role(functools.partial(_score, job, arrays, spans.sums, results.sums, buffers), scoring)
     idioms.take_roles(
-        idioms.Role(functools.partial(_carry, recurrence, job, spans.initial, results, buffers), 208, carriers),
-        idioms.Role(functools.partial(_feed, recurrence, job, arrays, results.tiles, buffers), 88),
+        Role(functools.partial(_carry, job, key_dim, spans.initial, results, buffers), carrying, carriers),
+        *[scorer] * _has_scorer(recurrence, arrays),
+        Role(functools.partial(_load, job, arrays, results, buffers), loading),
     )
 
 
-def _buffers(recurrence: Recurrence, arrays: Stage, results: Results, carriers: int, stages: int) -> _Buffers:
-    dtype, key_dim = arrays.keys.dtype, arrays.keys.shape[3]
-    shapes = Stage(
-        *[idioms.tiles((stages, CHUNK, key_dim), dtype)] * 2,
-        values=idioms.tiles((stages, carriers, CHUNK, WIDTH), dtype),
-        inverse=idioms.tiles((stages, CHUNK, CHUNK), dtype),
-        table=None if arrays.table is None else idioms.vectors(stages, arrays.table.shape[3]),
+def _buffers(recurrence: Recurrence, arrays: Stage, spans: Spans, results: Results, carriers: int, stages: int) -> _Buffers:
+    dtype, key_dim = _wide(arrays).dtype, _wide(arrays).shape[3]
+
+    def tiles(*shape: int, if_any: tuple[Any, ...]) -> Any:
+        return idioms.tiles(shape, dtype) if any(array is not None for array in if_any) else None
+
+    slots = Stage(
+        queries=tiles(stages, CHUNK, key_dim, if_any=(arrays.queries,)),
+        keys=tiles(stages, CHUNK, key_dim, if_any=(arrays.keys,)),
+        values=tiles(stages, carriers, CHUNK, WIDTH, if_any=(arrays.values, results.tiles)),
+        second=tiles(stages, carriers, CHUNK, WIDTH, if_any=(arrays.second, results.second)),
+        inverse=tiles(stages, CHUNK, CHUNK, if_any=(arrays.inverse,)),
+        table=idioms.vectors(stages, arrays.table.shape[3]),
         marks=None if arrays.marks is None else idioms.vectors(stages, arrays.marks.shape[2]),
     )
-    copies = len(jax.tree.leaves(arrays)) + (0 if arrays.values is None else carriers - 1)
+    copies = len(jax.tree.leaves(arrays)) + (carriers - 1) * len(jax.tree.leaves((arrays.values, arrays.second)))
+    sum_blocks = carriers if recurrence.sums_follow_values else key_dim // WIDTH
     return _Buffers(
-        Stage(*(None if array is None else shape for array, shape in zip(arrays, shapes, strict=True))),
-        scores=None if recurrence.scores is None else idioms.tiles((2, CHUNK, CHUNK), dtype),
-        history=None if results.history is None else idioms.tiles((carriers, WIDTH, key_dim), dtype),
+        slots,
+        scores=None if arrays.keys is None else tiles(_SCORE_SLOTS, CHUNK, CHUNK, if_any=(arrays.queries,)),
+        notes=None if spans.sums is None else idioms.vectors(stages, carriers),
+        sums=None if spans.sums is None else idioms.vectors(sum_blocks),
+        history=tiles(carriers, WIDTH, key_dim, if_any=(results.history,)),
         loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
         scored=plgpu.Barrier(num_barriers=stages),
         released=plgpu.Barrier(num_arrivals=carriers, num_barriers=stages),
@@ -242,7 +259,7 @@ def _buffers(recurrence: Recurrence, arrays: Stage, results: Results, carriers: 
 
 
 def _fits(buffers: _Buffers) -> bool:
-    arrays = [buffer for buffer in (*buffers.stages, buffers.scores, buffers.history) if buffer is not None]
+    arrays = [buffer for buffer in (*buffers.stages, *buffers[1:5]) if buffer is not None]
     size = sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in arrays)
     return size <= idioms.SHARED_BYTES - 1024  # the rest holds the barriers and the alignment
 
@@ -251,25 +268,22 @@ def scan(
     recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, results: Results, backend: Backend
 ) -> Results:
     """Runs a recurrence. `results` holds the `jax.ShapeDtypeStruct` of each result that is wanted."""
-    slices = math.prod(shape) // WIDTH
+    slices, key_dim = math.prod(shape) // WIDTH, _wide(arrays).shape[3]
     # Two carriers share one load of q and k and keep the tensor cores busier, once every SM has work anyway.
-    is_paired = slices > backend.device.cores and shape.value_dim % (2 * WIDTH) == 0 and arrays.keys.shape[3] <= 128
-    carriers = 2 if is_paired else 1
-    buffers = next(filter(_fits, (_buffers(recurrence, arrays, results, carriers, stages) for stages in (4, 3, 2))))
-    kernel = functools.partial(_kernel, recurrence, shape, carriers)
-    inputs, blocks = (arrays, spans), slices // carriers
-    return idioms.launch(kernel, recurrence.name, inputs, results, buffers, blocks, carriers + 1, backend)
+    can_pair = shape.value_dim % (2 * WIDTH) == 0 and key_dim <= recurrence.widest_paired_state
+    carriers = 2 if can_pair and slices > backend.device.cores else 1
+    choices = (_buffers(recurrence, arrays, spans, results, carriers, stages) for stages in (4, 3, 2))
+    kernel, buffers = functools.partial(_kernel, recurrence, shape, carriers), next(filter(_fits, choices))
+    blocks, warpgroups = slices // carriers, carriers + _has_scorer(recurrence, arrays) + 1
+    return idioms.launch(kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend)
 
 
-def read_state(state: jax.Array, history: Ref, *reads: tuple[Ref, Ref]) -> None:
-    """Starts `accumulator += S^T tile^T` for each (accumulator, tile), and leaves the rounded state in `history`."""
-    key_dim = state.shape[1]
-    width = key_dim if key_dim <= 128 else WIDTH  # a wider state leaves no registers for a rounded copy of it all
-    for start in range(0, key_dim, width):
-        if start:
-            plgpu.wgmma_wait(0)
-        rounded, columns = state[:, start : start + width].astype(reads[0][1].dtype), pl.ds(start, width)
-        for accumulator, tile in reads:
-            plgpu.wgmma(accumulator, rounded, transposed(tile.at[:, columns]))
-        if history is not None:
-            history[:, columns] = rounded
+def limits_of(bounds: jax.Array, heads: int) -> jax.Array:
+    """`Spans.limits` from `Documents.bounds`."""
+    edges = bounds // CHUNK
+    return jnp.repeat(jnp.stack([edges[:, :-1], edges[:, 1:]], -1)[:, :, None], heads, 2)
+
+
+def whole_tiles(array: jax.Array) -> jax.Array:
+    """TMA cuts a ragged chunk at the array's end, but only between groups of 8 rows."""
+    return resize(array, {1: round_up(array.shape[1], 8)})

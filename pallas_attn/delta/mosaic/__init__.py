@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from pallas_attn.common.arrays import ceil_div, resize, round_up
 from pallas_attn.common.mosaic.gates import by_chunk, by_token, marks_of
 from pallas_attn.common.mosaic.idioms import WIDTH
-from pallas_attn.common.mosaic.scan import Results, Shape, Spans, Stage, scan
+from pallas_attn.common.mosaic.recurrence import Results, Shape, Spans, Stage
+from pallas_attn.common.mosaic.scan import limits_of, scan, whole_tiles
 from pallas_attn.common.segments import CHUNK, Documents
 from pallas_attn.delta.chunk import Inputs, Options
 from pallas_attn.delta.mosaic import gradients, solve, split, steps
@@ -34,19 +35,12 @@ class Saved(NamedTuple):
     split: split.Split | None
 
 
-def _whole_tiles(*arrays: jax.Array) -> list[jax.Array]:
-    """TMA cuts a ragged chunk at the array's end, but only between groups of 8 rows."""
-    return [resize(array, {1: round_up(array.shape[1], 8)}) for array in arrays]
-
-
 def _plan(v: jax.Array, documents: Documents, options: Options) -> tuple[Shape, Any]:
     """The scans' shape and limits: a span for each document that has its own state, or for each part of a row."""
     batch, time, heads, value_dim = v.shape
     shape, chunks = Shape(batch, 1, heads, value_dim), ceil_div(time, CHUNK)
     if documents.bounds is not None:
-        edges = documents.bounds // CHUNK
-        limits = jnp.stack([edges[:, :-1], edges[:, 1:]], -1)
-        return shape._replace(spans=limits.shape[1]), jnp.repeat(limits[:, :, None], heads, 2)
+        return shape._replace(spans=documents.bounds.shape[1] - 1), limits_of(documents.bounds, heads)
     shape = shape._replace(spans=split.count_parts(shape, chunks, options.backend.device.cores))
     return shape, None if shape.spans == 1 else jnp.asarray(split.limits_of_parts(shape, chunks))
 
@@ -61,14 +55,14 @@ def _results(arrays: Stage, shape: Shape, *, history: bool, final: bool) -> Resu
 
 
 def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Any, Saved]:
-    (q, k, v), initial, marks = _whole_tiles(*inputs[:3]), inputs.states, marks_of(documents)
+    (q, k, v), initial, marks = map(whole_tiles, inputs[:3]), inputs.states, marks_of(documents)
     solved = solve.solve(q, k, by_chunk(inputs.g, inputs.beta), marks, options)
     arrays, (shape, limits), parts = Stage(q, k, v, *solved, marks), _plan(v, documents, options), None
     if documents.bounds is None and shape.spans > 1:
         parts = split.split(arrays, initial, shape, options.backend)
         initial = parts.starts
     results = _results(arrays, shape, history=False, final=options.return_state)
-    out, _, final = scan(steps.outputs(options), arrays, Spans(limits, initial), shape, results, options.backend)
+    out, _, final, *_ = scan(steps.outputs(options), arrays, Spans(limits, initial), shape, results, options.backend)
     if parts is not None and final is not None:
         final = final[:, -1:]
     return (resize(out, {1: inputs.v.shape[1]}), final), Saved(solved, marks, parts)
@@ -76,7 +70,7 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Any
 
 def backward(inputs: Inputs, documents: Documents, saved: Saved, cotangents: Any, options: Options) -> Inputs:
     (solved, marks, parts), (d_out, d_final), backend = saved, cotangents, options.backend
-    (q, k, v, d_out), initial, time = _whole_tiles(*inputs[:3], d_out), inputs.states, inputs.v.shape[1]
+    (q, k, v, d_out), initial, time = map(whole_tiles, (*inputs[:3], d_out)), inputs.states, inputs.v.shape[1]
     shape, limits = _plan(v, documents, options)
     onwards, back = Stage(None, k, v, *solved, marks), Stage(q, k, d_out, *solved, marks)
     retreat = steps.state_gradients(options)
@@ -84,9 +78,9 @@ def backward(inputs: Inputs, documents: Documents, saved: Saved, cotangents: Any
         initial, d_final = parts.starts, split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend)
 
     results = _results(onwards, shape, history=True, final=False)
-    residuals, states, _ = scan(steps.residuals(), onwards, Spans(limits, initial), shape, results, backend)
+    residuals, states, *_ = scan(steps.residuals(), onwards, Spans(limits, initial), shape, results, backend)
     results = _results(back, shape, history=True, final=inputs.states is not None)
-    dv, d_states, d_initial = scan(retreat, back, Spans(limits, d_final), shape, results, backend)
+    dv, d_states, d_initial, *_ = scan(retreat, back, Spans(limits, d_final), shape, results, backend)
     slices = gradients.Slices(residuals, dv, d_out, states, d_states)
     dq, dk, d_gates = gradients.gradients(slices, gradients.Head(q, k, solved.table, marks), options)
 

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.gates import Decay, Mark, summed_log2, visible
 from pallas_attn.common.mosaic.idioms import Ref, block, load_vector, narrow, per_column, per_row, transposed
 from pallas_attn.common.segments import CHUNK
-from pallas_attn.delta.chunk import L2NORM_EPSILON, Options, neighbours
+from pallas_attn.delta.chunk import L2NORM_EPSILON, Options, dithered, neighbours
 from pallas_attn.delta.mosaic.table import Row
 
 MOST_WARPGROUPS = 4
@@ -90,25 +91,42 @@ def _first_paths(options: Options, operands: Operands, table: Ref) -> jax.Array:
 
 
 def _between_neighbours(rounded: jax.Array, level: int) -> jax.Array:
-    """Masks a lower triangle to `neighbours`. As two sets of bits, the masks of all levels share a few registers."""
-    i, j = idioms.indices()
-    bits = lax.bitcast_convert_type(rounded, jnp.int16)
-    masks = [neighbours(i, j, level)] if level > 3 else [neighbours(i & 15, j & 15, level), i >> 4 == j >> 4]
-    for mask in masks:
-        bits &= jnp.where(mask, -1, 0).astype(jnp.int16)
-    return lax.bitcast_convert_type(bits, jnp.float16)
+    """Masks a lower triangle to `neighbours`, 16 columns at a time.
+
+    The masks are factors, as a product runs at twice a select's rate. Written so, all levels share a few registers.
+    """
+    i, j = idioms.indices(16)
+
+    def factor(mask: jax.Array) -> jax.Array:
+        return jnp.where(mask, 1.0, 0.0).astype(jnp.float16)
+
+    def masked(start: int) -> jax.Array:
+        strip = rounded[:, start : start + 16]
+        if level < 4:
+            return strip * factor(i >> 4 == start >> 4) * factor(neighbours(i & 15, j, level))
+        is_left = (start >> level) % 2 == 0
+        return strip * factor(i >> level == (start >> level) + 1) if is_left else idioms.zeros(16).astype(jnp.float16)
+
+    return jnp.concatenate([masked(start) for start in range(0, CHUNK, 16)], 1)
 
 
-def _invert(paths: jax.Array, buffer: Ref) -> jax.Array:
-    """`chunk.invert`, less the identity. Its operands are float16: bfloat16 would double the output's error."""
+def _close_paths(paths: jax.Array, buffer: Ref) -> jax.Array:
+    """`chunk.close_paths`. Its operands are float16: bfloat16 would double the output's error."""
     for level in range(CHUNK.bit_length() - 1):
-        rounded = narrow(paths, jnp.float16)
+        rounded = paths.astype(jnp.float16) if level else narrow(paths, jnp.float16)
         if level:
             plgpu.commit_smem()
         buffer[...] = rounded
         plgpu.commit_smem()
         paths = idioms.add_products(paths, (_between_neighbours(rounded, level), buffer))
     return paths
+
+
+def _inverse(paths: jax.Array, summed: Ref, dtype: DTypeLike) -> jax.Array:
+    """T. `paths` is 0 wherever a token is hidden, so the decay there only has to be finite."""
+    decay = jnp.exp2(jnp.minimum(per_row(summed) - per_column(summed), 127.0))
+    inverse = dithered(paths * decay, idioms.indices()[0], dtype)
+    return narrow(jnp.where(idioms.triangle(operator.eq), 1.0, inverse), dtype)
 
 
 def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, all_buffers: Buffers) -> None:
@@ -138,10 +156,8 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
         paths = _first_paths(options, operands, solved.table)
         plgpu.commit_smem()
         load(step + 1)
-        paths = _invert(paths, paths_buffer)
-        # Paths between documents are 0 already, and a NaN in the hidden half is dropped by the select.
-        decayed = paths * Decay(solved.table.at[Row.SUMMED], None).between()
-        solved.inverse[...] = narrow(jnp.where(idioms.triangle(operator.gt), decayed, jnp.where(idioms.triangle(operator.eq), 1.0, 0.0)), solved.inverse.dtype)
+        paths = _close_paths(paths, paths_buffer)
+        solved.inverse[...] = _inverse(paths, solved.table.at[Row.SUMMED], solved.inverse.dtype)
         plgpu.commit_smem()
         row, chunk, head = idioms.unravel(worker + step * workers, batch, chunks, heads)
         for buffer, result in zip(solved, results, strict=True):

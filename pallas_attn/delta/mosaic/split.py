@@ -15,7 +15,8 @@ from jax import lax
 
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.mosaic.idioms import WIDTH
-from pallas_attn.common.mosaic.scan import Recurrence, Results, Shape, Spans, Stage, scan
+from pallas_attn.common.mosaic.recurrence import Recurrence, Results, Shape, Spans, Stage
+from pallas_attn.common.mosaic.scan import scan
 from pallas_attn.delta.mosaic import steps
 from pallas_attn.delta.mosaic.table import Row
 
@@ -67,7 +68,7 @@ def _remembered(table: jax.Array, limits: np.ndarray, *, reverse: bool) -> tuple
 
 def _final_states(recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, backend: Backend) -> jax.Array:
     final = jax.ShapeDtypeStruct((*shape[:3], arrays.keys.shape[3], shape.value_dim), jnp.float32)
-    return scan(recurrence, arrays, spans, shape, Results(None, None, final), backend).final
+    return scan(recurrence, arrays, spans, shape, Results(final=final), backend).final
 
 
 def _chain(maps: jax.Array, offsets: jax.Array, state: jax.Array | None, *, reverse: bool) -> jax.Array:

@@ -13,13 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.gates import Decay, visible
 from pallas_attn.common.mosaic.idioms import Ref, finished, per_column, per_row, transposed
-from pallas_attn.common.mosaic.scan import Carrier, Recurrence, Stage, read_state
+from pallas_attn.common.mosaic.recurrence import Carrier, Recurrence, Scorer, Stage, read_state
 from pallas_attn.common.segments import CHUNK
 from pallas_attn.delta.chunk import Options
 from pallas_attn.delta.mosaic.table import Row
 
 
-def _scores(options: Options, stage: Stage) -> jax.Array:
+def _scores(options: Options, stage: Stage, scorer: Scorer) -> jax.Array:
     """P = scale * (Q K^T) * D beta"""
     table = stage.table
     scores = idioms.product(stage.queries, transposed(stage.keys))
@@ -45,7 +45,7 @@ def _output_step(state: jax.Array, stage: Stage, carrier: Carrier) -> jax.Array:
     dtype = stage.keys.dtype
 
     def read(key_reads: Ref, query_reads: Ref) -> tuple[jax.Array, jax.Array, jax.Array]:
-        read_state(state, None, (key_reads, stage.keys), (query_reads, stage.queries))
+        read_state(state, carrier, (key_reads, stage.keys), (query_reads, stage.queries))
         errors = _values(stage) - _scaled(finished(key_reads, pending=1), stage, Row.READ_KEY)
 
         def solve(residuals: Ref) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -72,7 +72,7 @@ def _residual_step(state: jax.Array, stage: Stage, carrier: Carrier) -> jax.Arra
     dtype = stage.keys.dtype
 
     def read(key_reads: Ref) -> jax.Array:
-        read_state(state, carrier.history, (key_reads, stage.keys))
+        read_state(state, carrier, (key_reads, stage.keys))
         return _values(stage) - _scaled(finished(key_reads), stage, Row.READ_KEY)
 
     errors = idioms.with_accumulators(read, CHUNK).astype(dtype)
@@ -90,7 +90,7 @@ def _gradient_step(d_state: jax.Array, stage: Stage, carrier: Carrier) -> jax.Ar
 
     def read(key_reads: Ref, from_outputs: Ref) -> tuple[jax.Array, jax.Array]:
         # dW = to_end * beta * K dS' + P^T dO
-        read_state(d_state, carrier.history, (key_reads, stage.keys))
+        read_state(d_state, carrier, (key_reads, stage.keys))
         plgpu.wgmma(from_outputs, transposed(stage.values), carrier.scores())
         d_out = _scaled(_values(stage), stage, Row.READ_QUERY).astype(dtype)
         return d_out, _scaled(finished(key_reads, pending=1), stage, Row.WRITE) + finished(from_outputs)

@@ -23,18 +23,19 @@ class Config:
 
 
 def choose(k: jax.Array, v: jax.Array, scale: float, backend: Backend) -> Config:
-    """`k` and `v` are padded already. Every config fits the 99 KiB of shared memory of sm_86, sm_89 and sm_120."""
+    """`k` and `v` are padded already. sm_86, sm_89 and sm_120 have room for 99 KiB of shared memory."""
     key_dim, value_dim, is_narrow = k.shape[3], v.shape[3], k.dtype.itemsize == 2
-    row_bytes = key_dim * k.dtype.itemsize
-    has_room = backend.device.capability in (80, 90, 100)
+    is_roomy = is_narrow and backend.device.capability in (80, 90, 100)
+    has_many_heads = v.shape[0] * v.shape[2] * value_dim >= 64 * backend.device.cores
+    gradient_keys = min(key_dim, 128 if is_roomy else 64 if is_narrow else 32)
     return Config(
         backend,
         matmul_for(backend, k.dtype),
         scale,
         chunk=64 if is_narrow else 32 if key_dim <= 128 else 16,
-        scan_values=min(value_dim, 64 if row_bytes <= 256 and is_narrow else 32),
-        scan=Schedule(stages=2 if is_narrow and has_room else 1),
-        gradient_keys=min(key_dim, 64),
+        scan_values=min(value_dim, 64 if is_narrow and key_dim <= 128 and has_many_heads else 32),
+        scan=Schedule(4 if is_narrow else 8, stages=2 if is_roomy else 1),
+        gradient_keys=gradient_keys,
         gradient_values=min(value_dim, 64 if is_narrow else 32),
-        gradient=Schedule(stages=2 if is_narrow and has_room else 1),
+        gradient=Schedule(4 if is_narrow and gradient_keys < 128 else 8, stages=2 if is_roomy else 1),
     )

@@ -13,7 +13,6 @@ from pallas_attn.common.triton import Marks, Ref, Window, block, launch
 from pallas_attn.delta import chunk as algebra
 from pallas_attn.delta.chunk import Products
 from pallas_attn.delta.triton.config import Config
-from pallas_attn.delta.triton.solve import Solved
 
 
 class Operands(NamedTuple):
@@ -24,7 +23,8 @@ class Operands(NamedTuple):
     d_out: Ref
     states: Ref  # S, entering each chunk
     d_states: Ref  # dS', leaving each chunk
-    solved: Solved
+    g: Ref  # head-major, as is beta
+    beta: Ref
     marks: Marks
 
 
@@ -53,17 +53,17 @@ def _kernel(config: Config, operands: Operands, results: tuple[Ref, Ref, Ref, Re
     zeros = Products(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
     products = lax.fori_loop(0, value_dim // config.gradient_values, add_products, zeros)
     q, k = (window.load(ref, lax.div(head, heads // ref.shape[2]), keys) for ref in operands[:2])
-    chunk = operands.solved.chunk(window, head, k, config)
-    gradients = algebra.gradients(chunk, q, products, config.scale, share=1 / key_blocks)
+    beta, decay = operands.beta[window.of_head(head)], window.decay(operands.g, head)
+    gradients = algebra.gradients(dot, q, k, beta, decay, products, config.scale, share=1 / key_blocks)
     for ref, tile in zip(results[:2], gradients[:2], strict=True):
         window.store(ref, head, keys, tile)
     for ref, vector in zip(results[2:], gradients[2:], strict=True):
-        window.of_head(ref.at[key_block], head)[...] = vector
+        ref[key_block, *window.of_head(head)] = vector
 
 
 def gradients(operands: Operands, config: Config) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     batch, time, key_heads, key_dim = operands.k.shape
-    _, heads, whole_time = operands.solved.summed.shape
+    _, heads, whole_time = operands.g.shape
     key_blocks = key_dim // config.gradient_keys
     tiles = jax.ShapeDtypeStruct((batch, time, heads, key_dim), operands.k.dtype)
     shares = jax.ShapeDtypeStruct((key_blocks, batch, heads, whole_time), jnp.float32)

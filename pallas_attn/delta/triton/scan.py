@@ -9,29 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_attn.common.matmul import Matmul
 from pallas_attn.common.triton import Marks, Ref, Window, block, launch
 from pallas_attn.delta import chunk as algebra
-from pallas_attn.delta.chunk import Chunk
+from pallas_attn.delta.chunk import Solved
 from pallas_attn.delta.triton.config import Config
-from pallas_attn.delta.triton.solve import Solved
 
-# (chunk, T, q, values, state, scale) -> (the tile to store, the next state)
-Step = Callable[[Chunk, jax.Array, jax.Array, jax.Array, jax.Array, float], tuple[jax.Array, jax.Array]]
+# (dot, solved, q, k, values, state, scale) -> (the tile to store, the next state)
+Step = Callable[[Matmul, Solved, jax.Array, jax.Array, jax.Array, jax.Array, float], tuple[jax.Array, jax.Array]]
 
 
-def outputs(
-    chunk: Chunk, solved: jax.Array, q: jax.Array, v: jax.Array, state: jax.Array, scale: float
+def recompute(
+    dot: Matmul, solved: Solved, q: jax.Array, k: jax.Array, v: jax.Array, state: jax.Array, scale: float
 ) -> tuple[jax.Array, jax.Array]:
-    """The forward pass's step, which stores O."""
-    residuals, next_state = algebra.advance(chunk, solved, v, state)
-    return algebra.output(chunk, q, residuals, state, scale), next_state
-
-
-def residuals(
-    chunk: Chunk, solved: jax.Array, q: jax.Array, v: jax.Array, state: jax.Array, scale: float
-) -> tuple[jax.Array, jax.Array]:
-    """The same recurrence run again for the backward pass, which stores W."""
-    return algebra.advance(chunk, solved, v, state)
+    """W and S': the forward recurrence as the backward pass needs it."""
+    residuals = algebra.residuals(dot, solved, k, v, state)
+    return residuals, algebra.next_state(dot, solved, k, residuals, state)
 
 
 class Operands(NamedTuple):
@@ -61,9 +54,9 @@ def _kernel(step: Step, reverse: bool, config: Config, operands: Operands, resul
         window = Window(marks, row, index, config.chunk, time)
         if results.history is not None:
             results.history[row, head, index, :, columns] = config.dot.round(state)
-        chunk = solved.chunk(window, head, window.load(k, key_head), config)
-        inverse, queries = window.of_head(solved.inverse, head)[...], window.load(q, key_head)
-        tile, state = step(chunk, inverse, queries, window.load(values, head, columns), state, config.scale)
+        chunk = Solved(*(ref[row, head, index] for ref in solved))
+        tiles = window.load(q, key_head), window.load(k, key_head), window.load(values, head, columns)
+        tile, state = step(config.dot, chunk, *tiles, state, config.scale)
         window.store(results.tiles, head, columns, tile)
         return state
 
@@ -77,11 +70,11 @@ def _kernel(step: Step, reverse: bool, config: Config, operands: Operands, resul
 
 
 def scan(step: Step, operands: Operands, config: Config, *, history: bool, final: bool) -> Results:
-    """Runs `outputs` or `residuals` over the chunks, or `chunk.retreat` over them in reverse."""
+    """Runs `chunk.advance` or `recompute` over the chunks, or `chunk.retreat` over them in reverse."""
     values, spans = operands.values, operands.marks.spans
     batch, _, heads, value_dim = values.shape
     state = operands.k.shape[3], value_dim
-    chunks = operands.solved.summed.shape[2] // config.chunk
+    chunks = operands.solved.across.shape[2]
     results = Results(
         jax.ShapeDtypeStruct(values.shape, values.dtype),
         jax.ShapeDtypeStruct((batch, heads, chunks, *state), values.dtype) if history else None,

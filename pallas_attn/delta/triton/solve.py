@@ -1,50 +1,36 @@
-"""The chunk-parallel kernel that sums the gates and builds each chunk's T."""
+"""The chunk-parallel kernel that builds each chunk's T, P and decays."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.common.gates import Decay
 from pallas_attn.common.matmul import matmul_for
-from pallas_attn.common.triton import Marks, Ref, Schedule, Window, head_major, launch
+from pallas_attn.common.triton import Marks, Ref, Schedule, Window, launch
 from pallas_attn.delta import chunk as algebra
-from pallas_attn.delta.chunk import Chunk
+from pallas_attn.delta.chunk import Solved
 from pallas_attn.delta.triton.config import Config
 
 
-class Solved(NamedTuple):
-    """What the later kernels read beside q, k and v. All are [batch, heads, time in whole chunks, ...]."""
-
-    inverse: Ref  # T
-    summed: Ref  # G
-    beta: Ref
-
-    def chunk(self, window: Window, head: jax.Array, k: jax.Array, config: Config) -> Chunk:
-        return Chunk(k, window.of_head(self.beta, head)[...], window.decay(self.summed, head), config.dot)
-
-
-def _kernel(config: Config, inputs: tuple[Ref, Ref, Ref, Marks], outputs: tuple[Ref, Ref]) -> None:
-    (k, g, beta, marks), (inverse, summed) = inputs, outputs
+def _kernel(config: Config, inputs: tuple[Ref, Ref, Ref, Ref, Marks], results: Solved) -> None:
+    q, k, g, beta, marks = inputs
     head, index, row = map(pl.program_id, range(3))
     window = Window(marks, row, index, config.chunk, k.shape[1])
-    gates = window.of_head(g, head)[...]
-    decay = Decay(jnp.cumsum(gates), jnp.sum(gates), window.first())
-    keys = window.load(k, lax.div(head, g.shape[1] // k.shape[2]))
+    q, k = (window.load(ref, lax.div(head, g.shape[1] // ref.shape[2])) for ref in (q, k))
     # bfloat16 operands in the inverse would double the output's error.
     inverse_dot = config.dot if k.dtype == jnp.float32 else matmul_for(config.backend, jnp.float16)
-    solved = algebra.solve(Chunk(keys, window.of_head(beta, head)[...], decay, config.dot), inverse_dot)
-    window.of_head(inverse, head)[...] = solved.astype(inverse.dtype)
-    window.of_head(summed, head)[...] = decay.summed
+    solved = algebra.solve(q, k, beta[window.of_head(head)], window.decay(g, head), config.scale, config.dot, inverse_dot)
+    for ref, value in zip(results, solved, strict=True):
+        ref[row, head, index] = value
 
 
-def solve(k: jax.Array, g: jax.Array, beta: jax.Array, marks: Marks, config: Config) -> Solved:
-    g, beta = head_major(g, config.chunk), head_major(beta, config.chunk)
-    batch, heads, time = g.shape
-    outputs = jax.ShapeDtypeStruct((*g.shape, config.chunk), k.dtype), jax.ShapeDtypeStruct(g.shape, g.dtype)
-    kernel, grid = functools.partial(_kernel, config), (heads, time // config.chunk, batch)
-    inverse, summed = launch(kernel, "delta_solve", (k, g, beta, marks), outputs, grid, Schedule(), config.backend)
-    return Solved(inverse, summed, beta)
+def solve(q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, marks: Marks, config: Config) -> Solved:
+    """`g` and `beta` are head-major. Each result has the leading axes [batch, heads, chunks]."""
+    batch, heads, chunks = places = *g.shape[:2], g.shape[2] // config.chunk
+    tile = jax.ShapeDtypeStruct((*places, config.chunk, config.chunk), k.dtype)
+    vector = jax.ShapeDtypeStruct((*places, config.chunk), jnp.float32)
+    results = tile, tile, vector, vector, jax.ShapeDtypeStruct(places, jnp.float32)
+    kernel, grid = functools.partial(_kernel, config), (heads, chunks, batch)
+    return Solved(*launch(kernel, "delta_solve", (q, k, g, beta, marks), results, grid, Schedule(), config.backend))
