@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class Case(abc.ABC):
     value_dim: int
     dtype: str = "bfloat16"
     packed: bool = False
+    trains: ClassVar[bool] = True
 
     @abc.abstractmethod
     def inputs(self) -> Arrays:
@@ -46,10 +47,14 @@ class Case(abc.ABC):
         if array.ndim <= 2:
             return array[-1:]
         axis = 2 if array.shape[1] == self.time else 1  # a state has no time axis
-        return jax.lax.slice_in_dim(array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis)
+        return jax.lax.slice_in_dim(
+            array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis
+        )
 
     def describe(self) -> str:
-        return f"{self.batch} x {self.time}, {self.few}/{self.many} heads, K={self.key_dim}, V={self.value_dim}"
+        return (
+            f"{self.batch} x {self.time}, {self.few}/{self.many} heads, K={self.key_dim}, V={self.value_dim}"
+        )
 
 
 class Draw:
@@ -85,6 +90,36 @@ class Delta(Case):
         return pallas_attn.gated_delta_rule(**arguments, qk_l2norm=self.packed, return_state=self.packed)
 
 
+@dataclasses.dataclass(frozen=True)
+class Linear(Case):
+    normalize: bool = False  # with elu+1
+
+    def inputs(self) -> Arrays:
+        draw = Draw(self)
+        q, k = (draw.tokens(heads, self.key_dim, unit=True) for heads in (self.many, self.few))
+        return {"q": q, "k": k, "v": draw.tokens(self.few, self.value_dim)}
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        arguments: dict[str, Any] = inputs | options | {"feature_map": "elu+1" if self.normalize else None}
+        return pallas_attn.linear_attention(**arguments, normalize=self.normalize)
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearStep(Linear):
+    """One token of decoding, with a state in and out."""
+
+    trains: ClassVar[bool] = False
+
+    def inputs(self) -> Arrays:
+        return super().inputs() | {
+            "kv": Draw(self, seed=50).normal(self.batch, self.few, self.key_dim, self.value_dim)
+        }
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        tokens, state = {name: inputs[name] for name in "qkv"}, pallas_attn.LinearState(inputs["kv"])
+        return super().call(tokens, initial_state=state, return_state=True, **options)
+
+
 CASES: dict[str, Case] = {
     "G1": Delta(1, 8192, 32, 32, 128, 128),
     "G2": Delta(4, 4096, 16, 32, 128, 128),
@@ -93,4 +128,9 @@ CASES: dict[str, Case] = {
     "G4-g0": Delta(1, 32768, 2, 8, 128, 128, decays=False),
     "G5": Delta(8, 4096, 80, 80, 64, 128),
     "G6": Delta(4, 4096, 16, 32, 128, 128, packed=True),
+    "L1": Linear(8, 4096, 32, 32, 256, 256, "float16"),
+    "L2": Linear(4, 4096, 32, 32, 128, 128),
+    "L3": Linear(4, 4096, 32, 32, 128, 128, normalize=True),
+    "L4": Linear(1, 65536, 4, 4, 128, 128),
+    "L5": LinearStep(128, 1, 32, 32, 128, 128),
 }

@@ -13,8 +13,6 @@ from benchmarks.cases import Arrays, Case, Draw
 from benchmarks.peers import PEERS
 from pallas_attn.common import errors
 
-PASSES = "forward", "training"
-
 
 def _forward(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangents: Any) -> Any:
     return call(inputs, **layout)
@@ -24,6 +22,9 @@ def _training(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangen
     """It returns the outputs too, so that no part of the forward pass is dropped."""
     outputs, pull = jax.vjp(functools.partial(call, **layout), inputs)
     return outputs, pull(cotangents)[0]
+
+
+PASSES = {"forward": _forward, "training": _training}
 
 
 def _arguments(case: Case) -> tuple[Arrays, Arrays, Any]:
@@ -37,13 +38,16 @@ class Problem:
 
     def __init__(self, case: Case) -> None:
         self.case, self.draw = case, jax.jit(functools.partial(_arguments, case)).lower().compile()
+        self.passes = list(PASSES) if case.trains else ["forward"]
         self.shapes = jax.eval_shape(functools.partial(_arguments, case))
         self._reference = jax.jit(self._run_reference).lower(self.shapes).compile()
 
     def _run_reference(self, arguments: Any) -> Any:
         inputs, layout, cotangents = jax.tree.map(self.case.sample, arguments)
         inputs, cotangents = jax.tree.map(lambda array: array.astype(jnp.float32), (inputs, cotangents))
-        return _training(functools.partial(self.case.call, implementation="reference"), inputs, layout, cotangents)
+        return _training(
+            functools.partial(self.case.call, implementation="reference"), inputs, layout, cotangents
+        )
 
     @functools.cached_property
     def arguments(self) -> Any:
@@ -66,7 +70,8 @@ class Problem:
 class InJax:
     def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
         self.problem, self.compiled, self.seconds = problem, {}, {}
-        for which, function in zip(PASSES, (_forward, _training), strict=True):
+        for which in problem.passes:
+            function = PASSES[which]
             start = time.perf_counter()
             self.compiled[which] = jax.jit(functools.partial(function, call)).lower(*problem.shapes).compile()
             self.seconds[which] = time.perf_counter() - start
@@ -84,9 +89,10 @@ class InTorch:
         self.problem, self.call, self.seconds = problem, call, {}
         # A first call compiles and tunes. Its small random inputs keep every recurrence finite.
         self.tensors = jax.tree.map(
-            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01), problem.shapes
+            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01),
+            problem.shapes,
         )
-        for which in PASSES:
+        for which in problem.passes:
             start = time.perf_counter()
             self.run(which, 1)
             self.seconds[which] = time.perf_counter() - start
@@ -103,7 +109,9 @@ class InTorch:
         import torch
 
         inputs, _, cotangent = self.tensors
-        inputs = {name: tensor.detach().requires_grad_(which == "training") for name, tensor in inputs.items()}
+        inputs = {
+            name: tensor.detach().requires_grad_(which == "training") for name, tensor in inputs.items()
+        }
         for _ in range(calls):
             results = self.call(**inputs)
             if which == "training":
@@ -115,13 +123,18 @@ class InTorch:
 def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         return InTorch(problem, PEERS[name].load(problem.case))
-    return InJax(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
+    return InJax(
+        problem, functools.partial(problem.case.call, implementation=None if name == "default" else name)
+    )
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
     figures = {}
-    for which in PASSES:
+    for which in contender.problem.passes:
         error = contender.problem.check(which, contender.run(which, 1))
         figures[which] = timing.measure(functools.partial(contender.run, which))
-        figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
+        figures[which] |= {
+            "error": float(f"{error:.2g}"),
+            "compile_seconds": round(contender.seconds[which], 1),
+        }
     return figures

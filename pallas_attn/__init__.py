@@ -8,11 +8,14 @@ from pallas_attn.common.dispatch import explain
 from pallas_attn.common.segments import segment_ids_from_cu_seqlens
 from pallas_attn.delta.api import gated_delta_rule
 from pallas_attn.delta.states.api import gated_delta_states
+from pallas_attn.linear.api import LinearState, linear_attention
 
 __all__ = [
+    "LinearState",
     "explain",
     "gated_delta_rule",
     "gated_delta_states",
+    "linear_attention",
     "segment_ids_from_cu_seqlens",
     "testing",
 ]

@@ -21,17 +21,23 @@ _LIMIT = 2 * errors.limit_for(_DTYPE)  # the limit of the gates' gradients, whic
 
 def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
     random = np.random.default_rng(0)
-    q, k, v = ((size * random.standard_normal((1, time, heads, dim))).astype(_DTYPE) for size in (dim**-0.5, dim**-0.5, 1))
+    q, k, v = (
+        (size * random.standard_normal((1, time, heads, dim))).astype(_DTYPE)
+        for size in (dim**-0.5, dim**-0.5, 1)
+    )
     g, beta = (size * random.random((1, time, heads), np.float32) for size in (-0.02, 1))
     yield pallas_attn.gated_delta_rule, {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     yield pallas_attn.gated_delta_states, {"k": k, "w": q, "u": v, "g": g}
+    yield pallas_attn.linear_attention, {"q": q, "k": k, "v": v}
 
 
 def _with_gradients(op: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     @jax.jit
     def run(inputs: dict[str, Any]) -> Any:
         outputs, pull = jax.vjp(lambda inputs: op(**inputs), inputs)
-        noise = jax.tree.map(lambda out: jax.random.normal(jax.random.key(0), out.shape, _DTYPE).astype(out.dtype), outputs)
+        noise = jax.tree.map(
+            lambda out: jax.random.normal(jax.random.key(0), out.shape, _DTYPE).astype(out.dtype), outputs
+        )
         return outputs, pull(noise)
 
     return run

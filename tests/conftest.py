@@ -10,12 +10,18 @@ import pytest
 
 import pallas_attn  # noqa: F401  (it sizes XLA's thread pool, so it comes before any device is used)
 
+pytest.register_assert_rewrite("tests.support")
+
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)  # the tests are small, and compiling dominates
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 

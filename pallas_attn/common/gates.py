@@ -33,6 +33,10 @@ class Decay(NamedTuple):
     first: jax.Array | None = None
     first_last: jax.Array | None = None
 
+    @staticmethod
+    def of_sums(summed: jax.Array, first: jax.Array | None) -> "Decay":
+        return Decay(summed, summed[-1], first, None if first is None else first[-1])
+
     @property
     def visible(self) -> jax.Array:
         """Whether token j is at or before token i, in its document."""
@@ -67,12 +71,9 @@ def _exp_where(mask: jax.Array | None, exponent: jax.Array) -> jax.Array:
     return jnp.exp(keep(mask, exponent, -jnp.inf))
 
 
-def chunk_decay(g: jax.Array, first: jax.Array | None) -> Decay:
-    summed = jnp.cumsum(g)
-    return Decay(summed, summed[-1], first, None if first is None else first[-1])
-
-
-def gate_gradient(by_pair: jax.Array, by_reader: jax.Array, by_writer: jax.Array, by_state: jax.Array) -> jax.Array:
+def gate_gradient(
+    by_pair: jax.Array, by_reader: jax.Array, by_writer: jax.Array, by_state: jax.Array
+) -> jax.Array:
     """dg, from the gradients of the logs of `between`, `from_start`, `to_end` and `across`.
 
     g_t takes part in every path from before token t to token t or later.

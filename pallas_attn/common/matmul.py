@@ -30,14 +30,17 @@ class Matmul:
         return lax.dot(left, right, precision=self.precision, preferred_element_type=jnp.float32)
 
 
-def matmul_for(backend: Backend, dtype: DTypeLike) -> Matmul:
-    """The product for inputs of `dtype`. Kernels keep 16-bit operands; XLA widens them, for their range."""
+def matmul_for(backend: Backend, dtype: DTypeLike, *, wide: bool = False) -> Matmul:
+    """The product for inputs of `dtype`. Kernels keep 16-bit operands; XLA widens them, for their range.
+
+    `wide` gives 16-bit inputs float32's range and at least 16 bits of each operand.
+    """
     is_narrow = jnp.dtype(dtype).itemsize == 2
-    if is_narrow and backend.name == "triton":
+    if is_narrow and backend.name == "triton" and not wide:
         return Matmul(dtype, lax.Precision.DEFAULT)
-    # One TF32 product holds every 16-bit value exactly.
-    precision = lax.Precision.DEFAULT if is_narrow else backend.precision
-    has_tf32 = backend.device.capability >= 80 and not backend.interpret
-    if has_tf32 and precision in _ALGORITHMS:
-        return Matmul(jnp.float32, _ALGORITHMS[precision])
-    return Matmul(jnp.float32, lax.Precision.HIGHEST)
+    if backend.device.capability < 80 or backend.interpret:  # no tensor cores for float32
+        return Matmul(jnp.float32, lax.Precision.HIGHEST)
+    if is_narrow:  # one TF32 product holds every 16-bit value exactly
+        presets = lax.DotAlgorithmPreset
+        return Matmul(jnp.float32, presets.BF16_BF16_F32_X3 if wide else presets.TF32_TF32_F32)
+    return Matmul(jnp.float32, _ALGORITHMS.get(backend.precision, lax.Precision.HIGHEST))

@@ -33,7 +33,9 @@ def segment_ids_from_cu_seqlens(
             raise ValueError(
                 f"cu_seqlens must start at 0, never fall and end within total_length={total_length}, got {known}"
             )
-    ids = jnp.searchsorted(boundaries.astype(jnp.int32), jnp.arange(total_length, dtype=jnp.int32), side="right")
+    ids = jnp.searchsorted(
+        boundaries.astype(jnp.int32), jnp.arange(total_length, dtype=jnp.int32), side="right"
+    )
     return jnp.where(ids < len(boundaries), ids, 0).astype(jnp.int32)[None]
 
 
@@ -46,6 +48,11 @@ class Documents(NamedTuple):
     begin: Int[Array, "batch time"] | None = None
     # Tokens [bounds[n], bounds[n + 1]) run from state n. All are multiples of CHUNK.
     bounds: Int[Array, "batch states+1"] | None = None
+
+    @property
+    def spans(self) -> int:
+        """How many states a row has."""
+        return 1 if self.bounds is None else self.bounds.shape[1] - 1
 
 
 def _resets(segment_ids: jax.Array) -> jax.Array:

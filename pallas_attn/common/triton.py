@@ -62,6 +62,10 @@ def store_rows(view: Ref, tile: jax.Array, valid: jax.Array | None) -> None:
     pltriton.store(view, tile.astype(view.dtype), mask=None if valid is None else valid[:, None])
 
 
+def store_if(condition: jax.Array, view: Ref, value: jax.Array) -> None:
+    pltriton.store(view, value, mask=jnp.broadcast_to(condition, value.shape))
+
+
 def head_major(gates: jax.Array, chunk: int) -> jax.Array:
     """[batch, time, heads] -> [batch, heads, time in whole chunks], so that a chunk's gates lie together."""
     return resize(gates, {1: round_up(gates.shape[1], chunk)}).swapaxes(1, 2)
@@ -89,7 +93,7 @@ class Marks(NamedTuple):
     def span(self, program: jax.Array, chunk: int, time: int) -> tuple[Any, Any, Any, Any]:
         """The row, the state's index, the first chunk and the end chunk of one of `batch * spans` programs."""
         if self.bounds is None:
-            return program, 0, 0, ceil_div(time, chunk)
+            return program, jnp.zeros_like(program), 0, ceil_div(time, chunk)
         row, index = lax.div(program, self.spans), lax.rem(program, self.spans)
         start, stop = (lax.div(self.bounds[row, index + end], chunk) for end in range(2))
         return row, index, start, jnp.minimum(stop, ceil_div(time, chunk))

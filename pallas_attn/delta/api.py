@@ -88,11 +88,15 @@ def gated_delta_rule(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gated_delta_rule(options: Options, tokens: Any, states: jax.Array | None, segment_ids: jax.Array | None) -> Any:
+def _gated_delta_rule(
+    options: Options, tokens: Any, states: jax.Array | None, segment_ids: jax.Array | None
+) -> Any:
     q, k, v, g, beta = tokens
     tokens = q, k, v, jnp.zeros_like(beta) if g is None else g, beta
     if states is None and options.backend.name not in dispatch.KERNELS:
-        states = jnp.zeros((len(v), options.max_segments or 1, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
+        states = jnp.zeros(
+            (len(v), options.max_segments or 1, v.shape[2], k.shape[3], v.shape[3]), jnp.float32
+        )
     if options.backend.name == "reference":
         out, states = reference.run(Inputs(*tokens, states=states), segment_ids, options)
     else:

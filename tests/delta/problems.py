@@ -8,7 +8,9 @@ from tests.support.running import Draw, over
 chunked_implementations = over("xla", "triton", "mosaic")
 
 
-def problem(time, *, batch=1, key_heads=1, heads=1, key_dim=64, value_dim=64, dtype="bfloat16", states=None, seed=0):
+def problem(
+    time, *, batch=1, key_heads=1, heads=1, key_dim=64, value_dim=64, dtype="bfloat16", states=None, seed=0
+):
     """Unit q and k, with a mild decay. `states` is the shape between the batch and the heads of an initial state."""
     draw, dtype = Draw(seed), jnp.dtype(dtype)
     inputs = {
@@ -27,7 +29,13 @@ def shapes(batch, time, key_heads, heads, key_dim, value_dim, dtype="bfloat16", 
     """`problem` at a size that is only compiled."""
     keys = jax.ShapeDtypeStruct((batch, time, key_heads, key_dim), dtype)
     gates = jax.ShapeDtypeStruct((batch, time, heads), "float32")
-    inputs = {"q": keys, "k": keys, "v": jax.ShapeDtypeStruct((*gates.shape, value_dim), dtype), "g": gates, "beta": gates}
+    inputs = {
+        "q": keys,
+        "k": keys,
+        "v": jax.ShapeDtypeStruct((*gates.shape, value_dim), dtype),
+        "g": gates,
+        "beta": gates,
+    }
     if state:
         inputs["initial_state"] = jax.ShapeDtypeStruct((batch, heads, key_dim, value_dim), "float32")
     return inputs

@@ -6,7 +6,16 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.common.errors import measure
 from tests.delta.problems import chunked_implementations, problem
-from tests.support.running import ON_GPU, Draw, assert_matches, differentiate, on, over, widened
+from tests.support.running import (
+    ON_GPU,
+    Draw,
+    assert_each_heads_gate_gradient,
+    assert_matches,
+    differentiate,
+    on,
+    over,
+    widened,
+)
 
 rule = pa.gated_delta_rule
 
@@ -70,7 +79,4 @@ def test_each_heads_gate_gradient_survives_strong_decay(implementation, dtype):
     is_slow = implementation == "mosaic" and not ON_GPU
     inputs = problem(128 if is_slow else 256, heads=3, dtype=dtype)
     inputs["g"] += np.float32([-5, -10, -20])
-    (_, got), (_, want) = assert_matches(implementation, rule, inputs)
-    for g, dg, wanted in zip(*(np.asarray(x)[0].T for x in (inputs["g"], got["g"], want["g"])), strict=True):
-        assert measure(dg, wanted).rms < 2e-2
-        assert g @ dg == pytest.approx(g @ wanted, rel=2e-2, abs=0)
+    assert_each_heads_gate_gradient(inputs, *assert_matches(implementation, rule, inputs))

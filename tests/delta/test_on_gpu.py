@@ -1,15 +1,13 @@
 """Real sizes, which only a GPU can run."""
 
 import chex
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_attn as pa
 from tests.delta.problems import problem
 from tests.support.running import assert_matches, differentiate, ids_from, on, over
-from tests.support.sizes import assert_repeatable
+from tests.support.sizes import assert_last_row_of_a_huge_batch, assert_repeatable
 
 pytestmark = pytest.mark.gpu
 rule = pa.gated_delta_rule
@@ -19,7 +17,9 @@ rule = pa.gated_delta_rule
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_config_matches_and_repeats(implementation, dim, dtype):
-    inputs = problem(1000, batch=3, key_heads=12, heads=24, key_dim=dim, value_dim=dim, dtype=dtype, states=())
+    inputs = problem(
+        1000, batch=3, key_heads=12, heads=24, key_dim=dim, value_dim=dim, dtype=dtype, states=()
+    )
     assert_matches(implementation, rule, inputs, return_state=True)
     assert_repeatable(on(implementation, rule, return_state=True), inputs)
 
@@ -43,13 +43,13 @@ def test_a_long_packed_sequence_with_few_heads(implementation, decay):
 
 
 @over("triton", "mosaic")
-@pytest.mark.parametrize(("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"])
+@pytest.mark.parametrize(
+    ("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"]
+)
 def test_the_last_row_of_a_huge_batch(implementation, batch, time):
-    narrow = problem(time, key_dim=128, value_dim=128)
-    row = {name: jnp.repeat(x, 32, 2) for name, x in narrow.items()}
-    op = on(implementation, rule)
-    last = jax.jit(lambda row: op(**{n: jnp.pad(x, [(batch - 1, 0)] + [(0, 0)] * (x.ndim - 1)) for n, x in row.items()})[-1:])
-    pa.testing.assert_close(last(row)[:, :, -1:], op(**narrow))
+    assert_last_row_of_a_huge_batch(
+        on(implementation, rule), problem(time, key_dim=128, value_dim=128), batch
+    )
 
 
 def test_the_default_is_a_kernel():

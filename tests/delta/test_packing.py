@@ -1,20 +1,16 @@
 """Packed documents, padding, and a state for each document."""
 
 import chex
-import hypothesis
-import hypothesis.strategies as st
 import jax
 import numpy as np
 import pytest
 
 import pallas_attn as pa
 from tests.delta.problems import chunked_implementations, problem
-from tests.support.running import assert_matches, cotangents_for, differentiate, ids_from, on, over
+from tests.support.packing import IDS, assert_any_packing_matches, assert_padding_changes_nothing
+from tests.support.running import assert_matches, ids_from, on, over
 
 rule = pa.gated_delta_rule
-
-# Padding leads, interrupts and trails; a document begins on a chunk's first token; an id comes back.
-IDS = ids_from([(0, 3), (7, 20), (0, 2), (7, 39), (2, 1), (7, 50), (3, 20), (0, 5)])
 
 
 def test_reference_runs_each_document_alone():
@@ -25,7 +21,9 @@ def test_reference_runs_each_document_alone():
     shared_out, shared_final = op(**inputs, segment_ids=IDS, initial_state=states[:, 0])
     for index, tokens in enumerate([np.r_[3:23, 25:64], np.r_[64:65], np.r_[65:115], np.r_[115:135]]):
         alone = {name: x[:, tokens] for name, x in inputs.items()}
-        pa.testing.assert_close((out[:, tokens], finals[:, index]), op(**alone, initial_state=states[:, index]))
+        pa.testing.assert_close(
+            (out[:, tokens], finals[:, index]), op(**alone, initial_state=states[:, index])
+        )
         want_out, want_final = op(**alone, initial_state=states[:, 0] * (index == 0))
         pa.testing.assert_close(shared_out[:, tokens], want_out)
     pa.testing.assert_close(shared_final, want_final)
@@ -47,18 +45,9 @@ def test_a_state_for_each_document(implementation):
 
 @over("reference", "xla", "triton", "mosaic")
 def test_padding_changes_nothing_even_if_it_is_nan(implementation):
-    ids = ids_from([(0, 3), (1, 20), (0, 2), (1, 30), (2, 10), (0, 5)])
-    inputs, padding = problem(70, states=()), ids == 0
-    cotangents = cotangents_for((inputs["v"], inputs["initial_state"]))
-    op = on(implementation, rule, segment_ids=ids, return_state=True, qk_l2norm=True)
-    clean = differentiate(op, inputs, cotangents)
-    tokens = [name for name in inputs if name != "initial_state"]
-    for array in [*(inputs[name] for name in tokens), cotangents[0]]:
-        array[padding] = np.nan
-    (out, _), gradients = dirty = differentiate(op, inputs, cotangents)
-    chex.assert_tree_all_finite(dirty)
-    chex.assert_trees_all_equal(dirty, clean)
-    assert not any(np.asarray(x)[padding].any() for x in (out, *(gradients[name] for name in tokens)))
+    assert_padding_changes_nothing(
+        on(implementation, rule, return_state=True, qk_l2norm=True), problem(70, states=())
+    )
 
 
 @over("reference", "xla", "triton", "mosaic")
@@ -73,17 +62,7 @@ def test_documents_past_max_segments_are_nan(implementation):
 @pytest.mark.parametrize("max_segments", [None, 8])
 def test_any_packing(implementation, max_segments):
     inputs = problem(160, key_dim=16, value_dim=16, dtype="float32", states=(8,) if max_segments else ())
-    got, want = (
-        jax.jit(on(name, rule, return_state=True, max_segments=max_segments)) for name in (implementation, "reference")
-    )
-
-    @hypothesis.settings(max_examples=30)
-    @hypothesis.given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1, 2, 31, 63, 64, 65])), max_size=7))
-    def check(runs):
-        ids = ids_from([*runs, (0, 160)])[:, :160]
-        pa.testing.assert_close(got(**inputs, segment_ids=ids), want(**inputs, segment_ids=ids))
-
-    check()
+    assert_any_packing_matches(implementation, rule, inputs, max_segments=max_segments)
 
 
 def test_segment_ids_from_cu_seqlens():

@@ -2,13 +2,20 @@
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_attn as pa
 from tests.delta.problems import chunked_implementations, problem
-from tests.support.running import assert_matches, assert_results_close, cotangents_for, differentiate, on, over
+from tests.support.running import (
+    assert_matches,
+    assert_results_close,
+    cotangents_for,
+    differentiate,
+    in_pieces,
+    on,
+    over,
+)
 
 rule = pa.gated_delta_rule
 
@@ -22,7 +29,9 @@ def test_reference_is_the_formula():
         state[head] *= np.exp(g[token, head])
         state[head] += beta[token, head] * np.outer(key, v[token, head] - key @ state[head])
         out[token, head] = 3**-0.5 * q[token, head // 2] @ state[head]
-    pa.testing.assert_close(rule(**inputs, return_state=True, implementation="reference"), (out[None], state[None]))
+    pa.testing.assert_close(
+        rule(**inputs, return_state=True, implementation="reference"), (out[None], state[None])
+    )
 
 
 @chunked_implementations
@@ -48,7 +57,9 @@ def test_shapes(implementation, sizes):
 
 
 @over("xla", "triton")
-@pytest.mark.parametrize(("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)])
+@pytest.mark.parametrize(
+    ("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)]
+)
 def test_float32(implementation, key_dim, precision):
     inputs = problem(100, heads=2, key_dim=key_dim, value_dim=48, dtype="float32", states=())
     assert_matches(implementation, rule, inputs, return_state=True, precision=precision)
@@ -81,17 +92,10 @@ def test_a_loss_on_the_final_state_alone(implementation):
     assert not np.asarray(gradients["q"]).any()
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 def test_handing_the_state_over_equals_one_call(implementation):
-    op = on(implementation, rule, return_state=True)
-
-    def in_pieces(initial_state, **tokens):
-        outs = []
-        for start, stop in (0, 70), (70, 71), (71, 87), (87, 150):
-            out, initial_state = op(**{name: x[:, start:stop] for name, x in tokens.items()}, initial_state=initial_state)
-            outs.append(out)
-        return jnp.concatenate(outs, 1), initial_state
-
     inputs = problem(150, states=())
     want = differentiate(on("reference", rule, return_state=True), inputs)
-    assert_results_close(differentiate(in_pieces, inputs), want, "bfloat16")
+    assert_results_close(
+        differentiate(in_pieces(on(implementation, rule, return_state=True)), inputs), want, "bfloat16"
+    )

@@ -19,6 +19,11 @@ TARGETS = {
 }
 
 
+needs_mosaic = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later"
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class _AbsentGpu(jax.sharding.AbstractDevice):
     compute_capability: str  # without it Mosaic lowers for sm_90, whatever the name
@@ -63,7 +68,9 @@ def _absent_device(target):
         block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
         device_memory_size: {80 << 30} l2_cache_size: {40 << 20} memory_bandwidth: {2 * 10**12}
       }}"""
-    return topologies.get_topology_desc(f"sm_{target}", "cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(
+        f"sm_{target}", "cuda", target_config=description, topology="1x1x1"
+    ).devices[0]
 
 
 def compile_for(target, backend, function, *args):
@@ -79,13 +86,13 @@ def compile_for(target, backend, function, *args):
     assert {name for name, count in kernels_in(lowered).items() if count} == {backend}
     device = _absent_device(target)
     options = get_compile_options(1, 1, env_options_overrides={"xla_gpu_autotune_level": 0})
-    return device.client.compile(ir.Module.parse(lowered.as_text(), make_ir_context()), DeviceList((device,)), options)
+    return device.client.compile(
+        ir.Module.parse(lowered.as_text(), make_ir_context()), DeviceList((device,)), options
+    )
 
 
 def assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args):
     """No wgmma is serialised or waited for by ptxas, and no more than a few registers spill."""
-    if jax.__version_info__ < (0, 11, 2):
-        pytest.skip("mosaic needs jax 0.11.2 or later")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     compile_for(90, "mosaic", function, *args)
     log = "".join(capfd.readouterr())

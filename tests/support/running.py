@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from pallas_attn.common.errors import limit_for
+from pallas_attn.common.errors import limit_for, measure
 
 ON_GPU = jax.default_backend() == "gpu"
-MOSAIC = pytest.param("mosaic", marks=pytest.mark.mosaic)
 
 
 def over(*names):
-    return pytest.mark.parametrize("implementation", [MOSAIC if name == "mosaic" else name for name in names])
+    """Mosaic's interpreter takes many seconds a call, so a test that adds little there asks for "mosaic on a GPU"."""
+    marks = {"mosaic": [pytest.mark.mosaic], "mosaic on a GPU": [pytest.mark.mosaic, pytest.mark.gpu]}
+    return pytest.mark.parametrize(
+        "implementation", [pytest.param(name.split()[0], marks=marks.get(name, ())) for name in names]
+    )
 
 
 def on(implementation, op, **options):
@@ -70,17 +73,37 @@ def cotangents_for(outputs):
     return jax.tree.map(lambda x: widened(draw.normal(*x.shape).astype(jnp.bfloat16)), outputs)
 
 
-def differentiate(function, inputs, cotangents=None):
-    """`function(**inputs)` and the gradient of each input."""
+def gradient_function(function):
+    """(inputs, cotangents) -> `function(**inputs)` and the gradient of each input."""
 
     @jax.jit
     def run(inputs, cotangents):
         outputs, pull = jax.vjp(lambda inputs: function(**inputs), inputs)
+        cotangents = cotangents_for(outputs) if cotangents is None else cotangents
         return outputs, pull(jax.tree.map(lambda out, given: given.astype(out.dtype), outputs, cotangents))[0]
 
-    if cotangents is None:
+    return run
+
+
+def differentiate(function, inputs, cotangents=None):
+    if cotangents is None and ON_GPU:  # large ones would be slow to compile as constants
         cotangents = cotangents_for(jax.eval_shape(lambda inputs: function(**inputs), inputs))
-    return run(inputs, cotangents)
+    return gradient_function(function)(inputs, cotangents)
+
+
+def in_pieces(op):
+    """150 tokens as calls of 70, 1, 16 and 63, which hand the state on."""
+
+    def run(initial_state, **tokens):
+        outs = []
+        for start, stop in (0, 70), (70, 71), (71, 87), (87, 150):
+            out, initial_state = op(
+                **{name: x[:, start:stop] for name, x in tokens.items()}, initial_state=initial_state
+            )
+            outs.append(out)
+        return jnp.concatenate(outs, 1), initial_state
+
+    return run
 
 
 def assert_results_close(got, want, dtype, slack=1):
@@ -99,3 +122,12 @@ def assert_matches(implementation, op, inputs, *, slack=1, cotangents=None, **op
     chex.assert_trees_all_equal_shapes_and_dtypes(got[1], inputs)
     assert_results_close(got, want, inputs["k"].dtype, slack)
     return got, want
+
+
+def assert_each_heads_gate_gradient(inputs, got, want):
+    """A head that decays fast has a tiny dg, which the error over all heads would not see."""
+    for g, dg, wanted in zip(
+        *(np.asarray(x)[0].T for x in (inputs["g"], got[1]["g"], want[1]["g"])), strict=True
+    ):
+        assert measure(dg, wanted).rms < 2e-2
+        assert g @ dg == pytest.approx(g @ wanted, rel=2e-2, abs=0)

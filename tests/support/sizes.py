@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+import pallas_attn as pa
 from tests.support.compiling import targeting, with_gradients
 
 
@@ -14,6 +15,17 @@ def assert_repeatable(op, inputs, runs=20):
     same = jax.jit(lambda *results: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, *results))).all())
     first = run(inputs)
     assert all(same(first, run(inputs)) for _ in range(runs - 1))
+
+
+def assert_last_row_of_a_huge_batch(op, one_head, batch):
+    """One row of one head, repeated to `batch` rows of 32 heads, ends as it does alone."""
+
+    @jax.jit
+    def last(one_head):
+        rows = {name: jnp.repeat(jnp.repeat(x, batch, 0), 32, 2) for name, x in one_head.items()}
+        return op(**rows)[-1:, :, -1:]
+
+    pa.testing.assert_close(last(one_head), op(**one_head))
 
 
 def size_of(tree):

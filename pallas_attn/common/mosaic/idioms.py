@@ -77,7 +77,9 @@ def take_roles(*roles: Role) -> None:
         @pl.when((warpgroup >= first) & (warpgroup < first + role.warpgroups))
         def _(role: Role = role) -> None:
             if count > 2:  # two warpgroups have all the registers that a thread can address
-                plgpu.set_max_registers(role.registers, action="increase" if role.registers > at_launch else "decrease")
+                plgpu.set_max_registers(
+                    role.registers, action="increase" if role.registers > at_launch else "decrease"
+                )
             role.run()
             plgpu.wait_smem_to_gmem(0)
 
@@ -119,7 +121,9 @@ def transposed(ref: Ref) -> Ref:
 
 def indices(columns: int = WIDTH) -> tuple[jax.Array, jax.Array]:
     """The row and the column of each entry of a tile."""
-    row, column = (plgpu.broadcasted_iota(jnp.int32, (WIDTH, columns), axis, layout=TILE) for axis in range(2))
+    row, column = (
+        plgpu.broadcasted_iota(jnp.int32, (WIDTH, columns), axis, layout=TILE) for axis in range(2)
+    )
     return row, column
 
 
@@ -133,11 +137,16 @@ def triangle(compare: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
     return jnp.concatenate([compare(offset, start) for start in range(0, WIDTH, 8)], 1)
 
 
+def is_ref(node: Any) -> bool:
+    """A view of a ref is a pytree itself."""
+    return hasattr(node, "at")
+
+
 def select_buffers(buffers: Any, index: Any) -> Any:
     """Indexes each ref of a pytree. The index is hidden from LLVM, which would otherwise hoist all of a fixed
     buffer's wgmma descriptors out of the loop and spill them."""
     index = lax.optimization_barrier(jnp.int32(index))
-    return jax.tree.map(lambda ref: ref.at[index], buffers, is_leaf=lambda node: hasattr(node, "at"))
+    return jax.tree.map(lambda ref: ref.at[index], buffers, is_leaf=is_ref)
 
 
 def zeros(columns: int) -> jax.Array:
@@ -178,6 +187,13 @@ def per_column(ref: Ref) -> jax.Array:
 def narrow(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds a selected tile in pairs. Without the barrier LLVM rounds first, one element at a time."""
     return lax.optimization_barrier(tile).astype(dtype)
+
+
+def two_parts(tile: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
+    """A tile's rounding, and the rounding of what that took off. The barrier keeps the interpreter's XLA from
+    cancelling the two casts."""
+    rounded = lax.optimization_barrier(tile.astype(dtype))
+    return [rounded, (tile - rounded.astype(jnp.float32)).astype(dtype)]
 
 
 def with_accumulators(body: Callable[..., Any], *columns: int) -> Any:

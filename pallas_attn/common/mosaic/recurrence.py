@@ -31,7 +31,7 @@ class Spans(NamedTuple):
 
     limits: Ref = None  # [batch, spans, heads, 2]: the first chunk and the end. None is the whole row.
     initial: Ref = None  # [batch, spans, heads, K, V], float32. None is zeros.
-    sums: Ref = None  # [batch, spans, heads, K or V], float32: the start of the vector that the scorer carries
+    sums: Ref = None  # [batch, spans, heads, K or V], float32: a vector carried beside the state
 
 
 class Results(NamedTuple):
@@ -42,7 +42,7 @@ class Results(NamedTuple):
     final: Ref = None  # [batch, spans, heads, K, V], float32
     sums: Ref = None  # the end of `Spans.sums`
     second: Ref = None  # what each step leaves in place of `Stage.second`
-    notes: Ref = None  # [batch, heads, chunks, CHUNK], float32: the first carrier's notes
+    notes: Ref = None  # [batch, heads, chunks, CHUNK], float32: the scorer's notes
 
 
 class Shape(NamedTuple):
@@ -55,20 +55,22 @@ class Shape(NamedTuple):
 
 
 class Scorer(NamedTuple):
-    """What the scorer has beside its stage, if the scan has `Spans.sums`."""
+    """What the scorer has beside its stage, if it holds `Spans.sums`."""
 
     sums: Ref  # [blocks of 64, 64]: the vector that it carries from chunk to chunk
-    notes: Ref  # [carriers, 64]: a vector for each carrier's step
+    notes: Ref  # a vector for the carriers
 
 
 class Carrier(NamedTuple):
     """What a step has beside its stage."""
 
-    scores: Callable[[], Ref]  # waits for P
-    notes: Ref
+    scores: Callable[[], list[Ref]]  # waits for the scorer, and gives the terms that sum to P
+    vector: Ref  # its own columns of the sums if it holds them, else the scorer's notes
     history: Ref  # where to leave the rounded state, if it is kept
     send_history: Callable[[], None]
-    emit: Callable[..., None]  # takes [64 values, CHUNK] `tiles` and `second`, after the step's last ordinary read
+    emit: Callable[
+        ..., None
+    ]  # takes [64 values, CHUNK] `tiles` and `second`, after the step's last ordinary read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +80,10 @@ class Recurrence:
     name: str
     step: Callable[[jax.Array, Stage, Carrier], jax.Array]  # the next state
     scores: Callable[[Stage, Scorer], jax.Array | None] | None = None  # P, if the scan has queries and keys
+    precise_scores: bool = False  # P comes as `two_parts`
     reverse: bool = False
-    rewrites_stage: bool = False  # `scores` changes the stage, so a step cannot start before it ends
-    sums_follow_values: bool = False  # `Spans.sums` lies along V, and so is split among blocks as V is
+    feature_map: Callable[[jax.Array], jax.Array] | None = None  # first rewrites the queries and the keys
+    sums_follow_values: bool = False  # `Spans.sums` lies along V and the carriers hold it, not the scorer
     widest_paired_state: int = 128  # the largest K at which a step fits the registers of two carriers
 
 
@@ -90,7 +93,9 @@ def read_state(state: jax.Array, carrier: Carrier, *reads: tuple[Ref, Ref], part
     `parts(block, dtype)` gives the terms that stand for a block of the state. By default that is its rounding.
     """
     key_dim, dtype = state.shape[1], reads[0][1].dtype
-    width = key_dim if key_dim <= 128 and parts is None else WIDTH  # the registers that are left for rounded copies
+    width = (
+        key_dim if key_dim <= 128 and parts is None else WIDTH
+    )  # the registers that are left for rounded copies
     for start in range(0, key_dim, width):
         if start:
             plgpu.wgmma_wait(0)

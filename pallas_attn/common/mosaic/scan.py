@@ -7,8 +7,10 @@
 All that depends on the state is then wgmma's left operand, and never passes through shared memory.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +27,6 @@ from pallas_attn.common.mosaic.idioms import TILE, WIDTH, Ref, Role, block, tran
 from pallas_attn.common.mosaic.recurrence import Carrier, Recurrence, Results, Scorer, Shape, Spans, Stage
 from pallas_attn.common.segments import CHUNK
 
-_SCORE_SLOTS = 2
-
 
 class _Buffers(NamedTuple):
     stages: Stage
@@ -35,6 +35,7 @@ class _Buffers(NamedTuple):
     sums: Ref
     history: Ref
     loaded: Ref
+    mapped: Ref
     scored: Ref
     released: Ref
 
@@ -52,6 +53,11 @@ class _Job(NamedTuple):
     part: jax.Array  # of V
     start: Any  # chunk
     steps: Any
+
+    @property
+    def score_slots(self) -> int:
+        """The buffer of scores holds two tiles: two steps' P, or one step's in two parts."""
+        return 1 if self.recurrence.precise_scores else 2
 
     def chunk(self, step: jax.Array) -> jax.Array:
         return self.start + (self.steps - 1 - step if self.recurrence.reverse else step)
@@ -86,18 +92,26 @@ def _stage(job: _Job, buffers: _Buffers, step: jax.Array) -> Stage:
     return Stage(*(_at(ref, job.slot(step)) for ref in buffers.stages))
 
 
+def _scores(job: _Job, buffers: _Buffers, step: jax.Array) -> list[Ref]:
+    return [buffers.scores.at[index] for index in ([0, 1] if job.score_slots == 1 else [lax.rem(step, 2)])]
+
+
 def _load(job: _Job, arrays: Stage, results: Results, buffers: _Buffers) -> None:
     def by_carrier(step: jax.Array, stage: Stage, *pair: Ref) -> list[tuple[Ref, Ref]]:
-        present = [both for both in zip(pair, (stage.values, stage.second), strict=True) if both[0] is not None]
+        present = [
+            both for both in zip(pair, (stage.values, stage.second), strict=True) if both[0] is not None
+        ]
         carriers = range(job.carriers)
-        return [(job.tokens(ref, step, job.columns(c)), buffer.at[c]) for ref, buffer in present for c in carriers]
+        return [
+            (job.tokens(ref, step, job.columns(c)), buffer.at[c]) for ref, buffer in present for c in carriers
+        ]
 
     def retire(step: jax.Array) -> None:
         plgpu.barrier_wait(buffers.released.at[job.slot(step)])
         for result, buffer in by_carrier(step, _stage(job, buffers, step), results.tiles, results.second):
             plgpu.copy_smem_to_gmem(buffer, result)
         if results.notes is not None:
-            notes = buffers.notes.at[job.slot(step), 0]
+            notes = buffers.notes.at[job.slot(step)]
             pl.when(job.part == 0)(lambda: plgpu.copy_smem_to_gmem(notes, job.of_chunk(results.notes, step)))
 
     def fetch(step: jax.Array) -> None:
@@ -119,85 +133,143 @@ def _load(job: _Job, arrays: Stage, results: Results, buffers: _Buffers) -> None
         pl.when(step < job.steps)(lambda: fetch(step))
 
 
-def _score(job: _Job, arrays: Stage, initial_sums: Ref, final_sums: Ref, buffers: _Buffers) -> None:
-    follows_values = job.recurrence.sums_follow_values
-    blocks = range(0 if buffers.sums is None else buffers.sums.shape[0])
-    columns = [job.columns(index) if follows_values else block(index) for index in blocks]
-    for index in blocks:
-        idioms.store_plain(buffers.sums.at[index], idioms.load_vector(job.of_span(initial_sums).at[columns[index]]))
-    plgpu.commit_smem()
+def _clear_padding(arrays: Stage, stage: Stage, carriers: Iterable[Any], *wide: Ref) -> None:
+    if stage.marks is not None:
+        names = [name for name in ("values", "second") if getattr(arrays, name) is not None]
+        zero_padding(stage.marks, *wide, *(getattr(stage, name).at[c] for c in carriers for name in names))
 
-    @pl.loop(0, job.steps)
-    def _(step: jax.Array) -> None:
+
+@contextlib.contextmanager
+def _holding_sums(
+    job: _Job, initial: Ref, final: Ref, blocks: Iterable[tuple[Ref, pl.Slice]]
+) -> Iterator[None]:
+    """Keeps each (buffer, columns) of the key sum in shared memory, from a scan's start to its end."""
+    for buffer, columns in blocks:
+        idioms.store_plain(buffer, idioms.load_vector(job.of_span(initial).at[columns]))
+    plgpu.commit_smem()
+    yield
+    for buffer, columns in blocks if final is not None else ():
+        store = functools.partial(
+            idioms.store_plain, job.of_span(final).at[columns], idioms.load_vector(buffer)
+        )
+        pl.when(job.leads_group(final) & (job.recurrence.sums_follow_values | (job.part == 0)))(store)
+
+
+def _score(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _Buffers) -> None:
+    # With no more stages than slots for P, a stage's load has waited for the slot already.
+    slots = job.score_slots
+    waits_for_slot = buffers.scores is not None and job.stages > slots
+
+    def wait_for_release(step: jax.Array) -> None:
+        pl.when(step >= 0)(lambda: plgpu.barrier_wait(buffers.released.at[job.slot(step)]))
+
+    def score(step: jax.Array) -> None:
         stage, slot = _stage(job, buffers, step), job.slot(step)
-        plgpu.barrier_wait(buffers.loaded.at[slot])
-        if stage.marks is not None:
-            names = [name for name in ("values", "second") if getattr(arrays, name) is not None]
-            tiles = [getattr(stage, name).at[carrier] for name in names for carrier in range(job.carriers)]
-            zero_padding(stage.marks, *(ref for ref in (stage.queries, stage.keys, *tiles) if ref is not None))
+        if job.recurrence.feature_map is None:
+            plgpu.barrier_wait(buffers.loaded.at[slot])
+            _clear_padding(arrays, stage, range(job.carriers), *jax.tree.leaves(stage[:2], idioms.is_ref))
+        else:
+            plgpu.barrier_wait(buffers.mapped.at[slot])
         if job.recurrence.scores is not None:
             scores = job.recurrence.scores(stage, Scorer(buffers.sums, _at(buffers.notes, slot)))
         if buffers.scores is not None:
-            rounded = idioms.narrow(scores, buffers.scores.dtype)
-            if job.stages > _SCORE_SLOTS:
-                pl.when(step >= _SCORE_SLOTS)(lambda: plgpu.barrier_wait(buffers.released.at[job.slot(step - _SCORE_SLOTS)]))
-            buffers.scores[lax.rem(step, _SCORE_SLOTS)] = rounded
+            dtype = buffers.scores.dtype
+            terms = (
+                idioms.two_parts(scores, dtype)
+                if job.recurrence.precise_scores
+                else [idioms.narrow(scores, dtype)]
+            )
+            if waits_for_slot:
+                wait_for_release(step - slots)
+            for buffer, term in zip(_scores(job, buffers, step), terms, strict=True):
+                buffer[...] = term
         plgpu.commit_smem()
         plgpu.barrier_arrive(buffers.scored.at[slot])
 
-    if buffers.scores is not None and job.stages > _SCORE_SLOTS:  # a waiter must see each of a barrier's phases
-        last_steps = pl.loop(jnp.maximum(job.steps - _SCORE_SLOTS, 0), job.steps)
-        last_steps(lambda step: plgpu.barrier_wait(buffers.released.at[job.slot(step)]))
-    if final_sums is not None:
-
-        @pl.when(job.leads_group(final_sums) & (follows_values | (job.part == 0)))
-        def _() -> None:
-            for index in blocks:
-                idioms.store_plain(job.of_span(final_sums).at[columns[index]], idioms.load_vector(buffers.sums.at[index]))
+    count = 0 if buffers.notes is None else buffers.sums.shape[0]
+    with _holding_sums(job, spans.sums, results.sums, [(buffers.sums.at[n], block(n)) for n in range(count)]):
+        pl.loop(0, job.steps)(score)
+    if waits_for_slot:  # a waiter must see each of a barrier's phases
+        pl.loop(job.steps - slots, job.steps)(wait_for_release)
 
 
-def _carry(job: _Job, key_dim: int, initial: Ref, results: Results, buffers: _Buffers) -> None:
+def _map_features(job: _Job, arrays: Stage, stage: Stage, carrier: jax.Array) -> None:
+    """The carriers share this work, which would make the scorer the slowest warpgroup by far."""
+
+    def rewrite(ref: Ref) -> None:
+        if stage.marks is not None:
+            zero_padding(stage.marks, ref)
+        for index in range(ref.shape[1] // WIDTH):
+            tile = ref.at[:, block(index)]
+            tile[...] = idioms.narrow(job.recurrence.feature_map(idioms.load_tile(tile)), tile.dtype)
+
+    _clear_padding(arrays, stage, [carrier])
+    for index, ref in enumerate(jax.tree.leaves(stage[:2], idioms.is_ref)):
+        pl.when(carrier == index % job.carriers)(functools.partial(rewrite, ref))
+    plgpu.commit_smem()
+
+
+def _step(
+    job: _Job, arrays: Stage, results: Results, buffers: _Buffers, step: jax.Array, state: jax.Array
+) -> jax.Array:
+    carrier, stage, slot = lax.axis_index("warpgroup"), _stage(job, buffers, step), job.slot(step)
+    history = _at(buffers.history, carrier)
+
+    @functools.cache  # one wait, at the first need
+    def scores() -> list[Ref]:
+        if _has_scorer(job.recurrence, arrays):
+            plgpu.barrier_wait(buffers.scored.at[slot])
+        return [] if buffers.scores is None else _scores(job, buffers, step)
+
+    def send_history() -> None:
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(history, job.of_chunk(results.history, step).at[job.columns(carrier)])
+
+    def emit(*tiles: jax.Array) -> None:
+        scores()  # the scorer must be done with the stage too
+        for result, buffer, tile in zip(
+            (results.tiles, results.second), (own.values, own.second), tiles, strict=False
+        ):
+            if result is not None:
+                transposed(buffer)[...] = tile.astype(buffer.dtype)
+        if history is not None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # here, a product is still running to hide it
+        plgpu.commit_smem()
+
+    plgpu.barrier_wait(buffers.loaded.at[slot])
+    if job.recurrence.feature_map is not None:
+        _map_features(job, arrays, stage, carrier)
+        plgpu.barrier_arrive(buffers.mapped.at[slot])
+        plgpu.barrier_wait(buffers.mapped.at[slot])
+    elif stage.marks is not None:
+        scores()  # which come after the padding is cleared
+    own = stage._replace(values=_at(stage.values, carrier), second=_at(stage.second, carrier))
+    vector = _at(buffers.sums, carrier) if job.recurrence.sums_follow_values else _at(buffers.notes, slot)
+    state = job.recurrence.step(state, own, Carrier(scores, vector, history, send_history, emit))
+    plgpu.barrier_arrive(buffers.released.at[slot])
+    return state
+
+
+def _carry(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _Buffers) -> None:
     carrier = lax.axis_index("warpgroup")
-    history, columns = _at(buffers.history, carrier), job.columns(carrier)
-    waits_for_scorer = buffers.stages.marks is not None or job.recurrence.rewrites_stage
-
-    def advance(step: jax.Array, state: jax.Array) -> jax.Array:
-        stage, slot = _stage(job, buffers, step), job.slot(step)
-        stage = stage._replace(values=_at(stage.values, carrier), second=_at(stage.second, carrier))
-
-        def scores() -> Ref:
-            if not waits_for_scorer:
-                plgpu.barrier_wait(buffers.scored.at[slot])
-            return buffers.scores.at[lax.rem(step, _SCORE_SLOTS)]
-
-        def send_history() -> None:
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(history, job.of_chunk(results.history, step).at[columns])
-
-        def emit(tile: jax.Array | None = None, second: jax.Array | None = None) -> None:
-            for result, buffer, value in (results.tiles, stage.values, tile), (results.second, stage.second, second):
-                if result is not None and value is not None:
-                    transposed(buffer)[...] = value.astype(buffer.dtype)
-            if history is not None:
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # here, a product is still running to hide it
-            plgpu.commit_smem()
-
-        plgpu.barrier_wait((buffers.scored if waits_for_scorer else buffers.loaded).at[slot])
-        notes = _at(buffers.notes, slot, carrier)
-        state = job.recurrence.step(state, stage, Carrier(scores, notes, history, send_history, emit))
-        plgpu.barrier_arrive(buffers.released.at[slot])
-        return state
-
+    columns = job.columns(carrier)
     # The transposed layout pairs elements that are neighbours in a [K, V] array.
     stored = plgpu.Layout.WGMMA_TRANSPOSED
-    if initial is None:
-        state = idioms.zeros(key_dim)
+    if spans.initial is None:
+        state = idioms.zeros(_wide(arrays).shape[3])
     else:
-        state = plgpu.load(transposed(job.of_span(initial).at[:, columns]), layout=stored, optimized=False)
-    state = lax.fori_loop(0, job.steps, advance, plgpu.layout_cast(state, TILE))
+        state = plgpu.load(
+            transposed(job.of_span(spans.initial).at[:, columns]), layout=stored, optimized=False
+        )
+    sums = [(buffers.sums.at[carrier], columns)] if job.recurrence.sums_follow_values else []
+    with _holding_sums(job, spans.sums, results.sums, sums):
+        step = functools.partial(_step, job, arrays, results, buffers)
+        state = lax.fori_loop(0, job.steps, step, plgpu.layout_cast(state, TILE))
     if results.final is not None:
         final = transposed(job.of_span(results.final).at[:, columns])
-        pl.when(job.leads_group(results.final))(lambda: idioms.store_plain(final, plgpu.layout_cast(state, stored)))
+        pl.when(job.leads_group(results.final))(
+            lambda: idioms.store_plain(final, plgpu.layout_cast(state, stored))
+        )
 
 
 def _wide(arrays: Stage) -> Ref:
@@ -210,26 +282,34 @@ def _has_scorer(recurrence: Recurrence, arrays: Stage) -> bool:
 
 
 def _kernel(
-    recurrence: Recurrence, shape: Shape, carriers: int, inputs: tuple[Stage, Spans], results: Results, buffers: _Buffers
+    recurrence: Recurrence,
+    shape: Shape,
+    carriers: int,
+    inputs: tuple[Stage, Spans],
+    results: Results,
+    buffers: _Buffers,
 ) -> None:
     arrays, spans = inputs
-    _, time, _, key_dim = _wide(arrays).shape
     parts = shape.value_dim // (carriers * WIDTH)  # neighbours in the grid, so that they share q and k in L2
     row, span, head, part = idioms.unravel(lax.axis_index("block"), *shape[:3], parts)
-    start, stop = 0, ceil_div(time, CHUNK)
+    start, stop = 0, ceil_div(_wide(arrays).shape[1], CHUNK)
     if spans.limits is not None:
         start, stop = (spans.limits[row, span, head, end] for end in range(2))
-    job = _Job(recurrence, shape.heads, carriers, buffers.loaded.shape[0], row, span, head, part, start, stop - start)
+    job = _Job(
+        recurrence, shape.heads, carriers, buffers.loaded.shape[0], row, span, head, part, start, stop - start
+    )
     carrying, scoring, loading = (208, 72, 24) if carriers == 2 else (256, 168, 72)
-    scorer = Role(functools.partial(_score, job, arrays, spans.sums, results.sums, buffers), scoring)
+    scorer = Role(functools.partial(_score, job, arrays, spans, results, buffers), scoring)
     idioms.take_roles(
-        Role(functools.partial(_carry, job, key_dim, spans.initial, results, buffers), carrying, carriers),
+        Role(functools.partial(_carry, job, arrays, spans, results, buffers), carrying, carriers),
         *[scorer] * _has_scorer(recurrence, arrays),
         Role(functools.partial(_load, job, arrays, results, buffers), loading),
     )
 
 
-def _buffers(recurrence: Recurrence, arrays: Stage, spans: Spans, results: Results, carriers: int, stages: int) -> _Buffers:
+def _buffers(
+    recurrence: Recurrence, arrays: Stage, spans: Spans, results: Results, carriers: int, stages: int
+) -> _Buffers:
     dtype, key_dim = _wide(arrays).dtype, _wide(arrays).shape[3]
 
     def tiles(*shape: int, if_any: tuple[Any, ...]) -> Any:
@@ -244,15 +324,18 @@ def _buffers(recurrence: Recurrence, arrays: Stage, spans: Spans, results: Resul
         table=idioms.vectors(stages, arrays.table.shape[3]),
         marks=None if arrays.marks is None else idioms.vectors(stages, arrays.marks.shape[2]),
     )
-    copies = len(jax.tree.leaves(arrays)) + (carriers - 1) * len(jax.tree.leaves((arrays.values, arrays.second)))
+    copies = len(jax.tree.leaves(arrays)) + (carriers - 1) * len(
+        jax.tree.leaves((arrays.values, arrays.second))
+    )
     sum_blocks = carriers if recurrence.sums_follow_values else key_dim // WIDTH
     return _Buffers(
         slots,
-        scores=None if arrays.keys is None else tiles(_SCORE_SLOTS, CHUNK, CHUNK, if_any=(arrays.queries,)),
-        notes=None if spans.sums is None else idioms.vectors(stages, carriers),
+        scores=None if arrays.keys is None else tiles(2, CHUNK, CHUNK, if_any=(arrays.queries,)),
+        notes=None if spans.sums is None or recurrence.sums_follow_values else idioms.vectors(stages),
         sums=None if spans.sums is None else idioms.vectors(sum_blocks),
         history=tiles(carriers, WIDTH, key_dim, if_any=(results.history,)),
         loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+        mapped=plgpu.Barrier(num_arrivals=carriers, num_barriers=stages),
         scored=plgpu.Barrier(num_barriers=stages),
         released=plgpu.Barrier(num_arrivals=carriers, num_barriers=stages),
     )
@@ -275,7 +358,9 @@ def scan(
     choices = (_buffers(recurrence, arrays, spans, results, carriers, stages) for stages in (4, 3, 2))
     kernel, buffers = functools.partial(_kernel, recurrence, shape, carriers), next(filter(_fits, choices))
     blocks, warpgroups = slices // carriers, carriers + _has_scorer(recurrence, arrays) + 1
-    return idioms.launch(kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend)
+    return idioms.launch(
+        kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend
+    )
 
 
 def limits_of(bounds: jax.Array, heads: int) -> jax.Array:

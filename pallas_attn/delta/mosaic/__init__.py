@@ -40,7 +40,7 @@ def _plan(v: jax.Array, documents: Documents, options: Options) -> tuple[Shape, 
     batch, time, heads, value_dim = v.shape
     shape, chunks = Shape(batch, 1, heads, value_dim), ceil_div(time, CHUNK)
     if documents.bounds is not None:
-        return shape._replace(spans=documents.bounds.shape[1] - 1), limits_of(documents.bounds, heads)
+        return shape._replace(spans=documents.spans), limits_of(documents.bounds, heads)
     shape = shape._replace(spans=split.count_parts(shape, chunks, options.backend.device.cores))
     return shape, None if shape.spans == 1 else jnp.asarray(split.limits_of_parts(shape, chunks))
 
@@ -49,7 +49,9 @@ def _results(arrays: Stage, shape: Shape, *, history: bool, final: bool) -> Resu
     values, key_dim = arrays.values, arrays.keys.shape[3]
     return Results(
         jax.ShapeDtypeStruct(values.shape, values.dtype),
-        jax.ShapeDtypeStruct((*arrays.table.shape[:3], shape.value_dim, key_dim), values.dtype) if history else None,
+        jax.ShapeDtypeStruct((*arrays.table.shape[:3], shape.value_dim, key_dim), values.dtype)
+        if history
+        else None,
         jax.ShapeDtypeStruct((*shape[:3], key_dim, shape.value_dim), jnp.float32) if final else None,
     )
 
@@ -62,7 +64,9 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Any
         parts = split.split(arrays, initial, shape, options.backend)
         initial = parts.starts
     results = _results(arrays, shape, history=False, final=options.return_state)
-    out, _, final, *_ = scan(steps.outputs(options), arrays, Spans(limits, initial), shape, results, options.backend)
+    out, _, final, *_ = scan(
+        steps.outputs(options), arrays, Spans(limits, initial), shape, results, options.backend
+    )
     if parts is not None and final is not None:
         final = final[:, -1:]
     return (resize(out, {1: inputs.v.shape[1]}), final), Saved(solved, marks, parts)
@@ -75,7 +79,10 @@ def backward(inputs: Inputs, documents: Documents, saved: Saved, cotangents: Any
     onwards, back = Stage(None, k, v, *solved, marks), Stage(q, k, d_out, *solved, marks)
     retreat = steps.state_gradients(options)
     if parts is not None:
-        initial, d_final = parts.starts, split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend)
+        initial, d_final = (
+            parts.starts,
+            split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend),
+        )
 
     results = _results(onwards, shape, history=True, final=False)
     residuals, states, *_ = scan(steps.residuals(), onwards, Spans(limits, initial), shape, results, backend)

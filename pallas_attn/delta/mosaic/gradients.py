@@ -144,7 +144,9 @@ def _load(config: Config, arrays: tuple[Slices, Head], buffers: Buffers, job: Jo
 
     def load_slice(index: int) -> None:
         slot, stage = _slot(config, buffers, job, index)
-        pl.when(job.step * config.slices + index >= STAGES)(lambda: plgpu.barrier_wait(buffers.slice_released.at[slot]))
+        pl.when(job.step * config.slices + index >= STAGES)(
+            lambda: plgpu.barrier_wait(buffers.slice_released.at[slot])
+        )
         tokens = job.row, block(job.chunk), job.head, block(index)
         state = job.row, job.head, job.chunk, block(index), keys
         for array, place, buffer in zip(slices, [tokens] * 3 + [state] * 2, stage, strict=True):
@@ -198,10 +200,16 @@ def _pairs(config: Config, results: Results, buffers: Buffers, job: Job) -> None
 
     by_query, by_key = by_query * config.options.scale, -by_key
     if config.options.l2norm:
-        by_query, by_key = by_query * per_column(table.at[Row.QUERY_NORM]), by_key * per_column(table.at[Row.KEY_NORM])
+        by_query, by_key = (
+            by_query * per_column(table.at[Row.QUERY_NORM]),
+            by_key * per_column(table.at[Row.KEY_NORM]),
+        )
     decay = Decay(table.at[Row.SUMMED], marks).between(readers_in_rows=False)
     seen = visible(marks, readers_in_rows=False)
-    by_query, by_key = jnp.where(seen, by_query * decay, 0.0), jnp.where(seen & idioms.triangle(operator.lt), by_key * decay, 0.0)
+    by_query, by_key = (
+        jnp.where(seen, by_query * decay, 0.0),
+        jnp.where(seen & idioms.triangle(operator.lt), by_key * decay, 0.0),
+    )
     key_norm = load_vector(table.at[Row.KEY_NORM])
     strength = spread(load_vector(table.at[Row.BETA]) * key_norm)
     buffers.query_weights[...] = narrow(by_query * strength, k.dtype)
@@ -215,10 +223,19 @@ def _pairs(config: Config, results: Results, buffers: Buffers, job: Job) -> None
     buffers.pair_logs[...] = (by_pair * strength).astype(jnp.bfloat16)
     plgpu.commit_smem()
     # dg_t sums the pairs with j < t <= i. The product sums over j < t, with t in rows; nothing cancels.
-    before = idioms.product(narrow(jnp.where(idioms.triangle(operator.gt), 1.0, 0.0), jnp.bfloat16), buffers.pair_logs)
+    before = idioms.product(
+        narrow(jnp.where(idioms.triangle(operator.gt), 1.0, 0.0), jnp.bfloat16), buffers.pair_logs
+    )
     plgpu.barrier_wait(buffers.shares_ready)
     query_reads, key_reads, writes, states = map(per_column, buffers.shares)
-    dg = jnp.where(idioms.triangle(operator.le), before + (query_reads + key_reads), writes * per_column(table.at[Row.BETA])) + states
+    dg = (
+        jnp.where(
+            idioms.triangle(operator.le),
+            before + (query_reads + key_reads),
+            writes * per_column(table.at[Row.BETA]),
+        )
+        + states
+    )
     gates = results.gates.at[job.key_block, job.row, job.head, job.chunk]
     store_plain(gates.at[0], dg.sum(1))
     d_beta += load_vector(buffers.shares.writes)
@@ -230,7 +247,16 @@ def _wait_for_head(buffers: Buffers) -> None:
     plgpu.barrier_wait(buffers.head_loaded if buffers.head.marks is None else buffers.head_cleared)
 
 
-def _finish(config: Config, buffers: Buffers, job: Job, gradient: jax.Array, x: Ref, norm: Row, total: Ref, result: Ref) -> None:
+def _finish(
+    config: Config,
+    buffers: Buffers,
+    job: Job,
+    gradient: jax.Array,
+    x: Ref,
+    norm: Row,
+    total: Ref,
+    result: Ref,
+) -> None:
     """Adds one head's dq or dk to its group's total, and stores that after the last head."""
     columns = gradient.shape[1]
     if config.options.l2norm:
@@ -246,7 +272,9 @@ def _finish(config: Config, buffers: Buffers, job: Job, gradient: jax.Array, x: 
     @pl.when(job.member == config.members - 1)
     def _() -> None:
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(total, result.at[job.row, block(job.chunk), job.group, block(job.key_block, columns)])
+        plgpu.copy_smem_to_gmem(
+            total, result.at[job.row, block(job.chunk), job.group, block(job.key_block, columns)]
+        )
 
 
 def _queries(config: Config, results: Results, buffers: Buffers, job: Job) -> None:
@@ -338,7 +366,11 @@ def gradients(slices: Slices, head: Head, options: Options) -> Results:
     blocks = min(options.backend.device.cores, math.prod(items))
     config = Config(options, items, members, slices.dv.shape[3] // WIDTH, blocks)
     tokens = jax.ShapeDtypeStruct((batch, time, heads // members, key_dim), head.k.dtype)
-    results = Results(tokens, tokens, jax.ShapeDtypeStruct((items[3], batch, heads, chunks, 2, CHUNK), jnp.float32))
+    results = Results(
+        tokens, tokens, jax.ShapeDtypeStruct((items[3], batch, heads, chunks, 2, CHUNK), jnp.float32)
+    )
     kernel, buffers = functools.partial(_kernel, config), _buffers(head, columns)
-    dq, dk, gates = idioms.launch(kernel, "delta_gradients", (slices, head), results, buffers, blocks, 4, options.backend)
+    dq, dk, gates = idioms.launch(
+        kernel, "delta_gradients", (slices, head), results, buffers, blocks, 4, options.backend
+    )
     return Results(sum_groups(dq, key_heads), sum_groups(dk, key_heads), gates.sum(0))

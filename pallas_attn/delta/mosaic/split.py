@@ -66,7 +66,9 @@ def _remembered(table: jax.Array, limits: np.ndarray, *, reverse: bool) -> tuple
     return jnp.concatenate(jnp.broadcast_arrays(start, stop), -1), is_whole
 
 
-def _final_states(recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, backend: Backend) -> jax.Array:
+def _final_states(
+    recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, backend: Backend
+) -> jax.Array:
     final = jax.ShapeDtypeStruct((*shape[:3], arrays.keys.shape[3], shape.value_dim), jnp.float32)
     return scan(recurrence, arrays, spans, shape, Results(final=final), backend).final
 
@@ -88,13 +90,22 @@ def split(arrays: Stage, initial: jax.Array | None, shape: Shape, backend: Backe
     # A part that forgets its start has M = 0: it runs no chunks, from zeros.
     identity = jnp.where(is_whole[..., None, None], jnp.eye(key_dim, dtype=jnp.float32), 0.0)
     spans = Spans(jnp.where(is_whole[..., None], limits, 0), identity)
-    maps = _final_states(steps.residuals(), arrays._replace(values=None), spans, shape._replace(value_dim=key_dim), backend)
+    maps = _final_states(
+        steps.residuals(), arrays._replace(values=None), spans, shape._replace(value_dim=key_dim), backend
+    )
     return Split(maps, _chain(maps, offsets, initial, reverse=False))
 
 
 def gradient_starts(
-    recurrence: Recurrence, arrays: Stage, maps: jax.Array, d_final: jax.Array | None, shape: Shape, backend: Backend
+    recurrence: Recurrence,
+    arrays: Stage,
+    maps: jax.Array,
+    d_final: jax.Array | None,
+    shape: Shape,
+    backend: Backend,
 ) -> jax.Array:
     """The gradient of the state that leaves each part."""
     remembered, _ = _remembered(arrays.table, limits_of_parts(shape, arrays.table.shape[2]), reverse=True)
-    return _chain(maps, _final_states(recurrence, arrays, Spans(remembered), shape, backend), d_final, reverse=True)
+    return _chain(
+        maps, _final_states(recurrence, arrays, Spans(remembered), shape, backend), d_final, reverse=True
+    )

@@ -27,7 +27,9 @@ def gated_delta_states(
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
 ) -> tuple[
-    Float[Array, "batch chunks heads K V"], Float[Array, "batch time heads V"], Float[Array, "batch heads K V"]
+    Float[Array, "batch chunks heads K V"],
+    Float[Array, "batch time heads V"],
+    Float[Array, "batch heads K V"],
 ]:
     """The delta rule's recurrence between chunks, alone.
 
@@ -82,4 +84,8 @@ def _gated_delta_states(
     inputs = Inputs(k, w, u, to_end, across, resize(state, {2: k.shape[3], 3: u.shape[3]}))
     kernels = importlib.import_module("pallas_attn.delta.states.triton")
     states, v_new, final = run_kernels(kernels, options, inputs, None)
-    return resize_states(states, key_dim, value_dim), resize(v_new, {3: value_dim}), resize_states(final, key_dim, value_dim)
+    return (
+        resize_states(states, key_dim, value_dim),
+        resize(v_new, {3: value_dim}),
+        resize_states(final, key_dim, value_dim),
+    )

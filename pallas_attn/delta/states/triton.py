@@ -56,7 +56,9 @@ def _kernel(config: Config, operands: tuple[Inputs, Ref], results: Results) -> N
             valid = None if is_whole else start + lax.iota(jnp.int32, config.rows) < end
             k, w = (load_rows(ref.at[row, tokens, head], valid) for ref in inputs[:2])
             u = load_rows(inputs.u.at[row, tokens, head, columns], valid)
-            to_end = pltriton.load(inputs.to_end.at[row, tokens, head], mask=valid, other=None if is_whole else 0)
+            to_end = pltriton.load(
+                inputs.to_end.at[row, tokens, head], mask=valid, other=None if is_whole else 0
+            )
             tile, added = (write_gradient if reverse else write)(config.dot, k, w, u, to_end, rounded)
             store_rows(results.tiles.at[row, tokens, head, columns], tile, valid)
             return total + added

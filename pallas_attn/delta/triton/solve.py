@@ -21,7 +21,9 @@ def _kernel(config: Config, inputs: tuple[Ref, Ref, Ref, Ref, Marks], results: S
     q, k = (window.load(ref, lax.div(head, g.shape[1] // ref.shape[2])) for ref in (q, k))
     # bfloat16 operands in the inverse would double the output's error.
     inverse_dot = config.dot if k.dtype == jnp.float32 else matmul_for(config.backend, jnp.float16)
-    solved = algebra.solve(q, k, beta[window.of_head(head)], window.decay(g, head), config.scale, config.dot, inverse_dot)
+    solved = algebra.solve(
+        q, k, beta[window.of_head(head)], window.decay(g, head), config.scale, config.dot, inverse_dot
+    )
     for ref, value in zip(results, solved, strict=True):
         ref[row, head, index] = value
 
@@ -33,4 +35,6 @@ def solve(q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, marks: Mark
     vector = jax.ShapeDtypeStruct((*places, config.chunk), jnp.float32)
     results = tile, tile, vector, vector, jax.ShapeDtypeStruct(places, jnp.float32)
     kernel, grid = functools.partial(_kernel, config), (heads, chunks, batch)
-    return Solved(*launch(kernel, "delta_solve", (q, k, g, beta, marks), results, grid, Schedule(), config.backend))
+    return Solved(
+        *launch(kernel, "delta_solve", (q, k, g, beta, marks), results, grid, Schedule(), config.backend)
+    )

@@ -1,0 +1,61 @@
+"""Every config compiles to machine code for every GPU, with none present."""
+
+import jax
+import pytest
+
+import pallas_attn as pa
+from tests.linear.problems import NORMALISED, shapes
+from tests.support.compiling import (
+    TARGETS,
+    assert_mosaic_compiles_cleanly,
+    compile_for,
+    needs_mosaic,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.compiles
+
+
+def training(implementation, inputs, **options):
+    """Forward and backward, as (function, *args). With a decay come packing and the final state."""
+    ids = jax.ShapeDtypeStruct(inputs["g"].shape[:2], "int32") if "g" in inputs else None
+    options |= {"implementation": implementation, "return_state": "g" in inputs}
+    return (
+        with_gradients(lambda inputs, ids: pa.linear_attention(**inputs, segment_ids=ids, **options)),
+        inputs,
+        ids,
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [((256, 128, "float16"), {}), ((256, 128, "bfloat16", True), NORMALISED), ((256, 128, "float32"), {})],
+    ids=str,
+)
+def test_triton(target, sizes, options):
+    compile_for(target, "triton", *training("triton", shapes(8, 1000, 8, 16, *sizes), **options))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((8, 4096, 32, 32, 256, 256, "float16"), {}),
+        ((4, 4096, 32, 32, 128, 128), NORMALISED),
+        ((1, 65536, 4, 4, 128, 128), {}),
+        ((4, 1001, 16, 32, 192, 64, "bfloat16", True), NORMALISED),
+        ((4, 1000, 32, 32, 128, 128), NORMALISED | {"causal": False}),
+    ],
+    ids=str,
+)
+@needs_mosaic
+def test_mosaic(capfd, monkeypatch, sizes, options):
+    assert_mosaic_compiles_cleanly(capfd, monkeypatch, *training("mosaic", shapes(*sizes), **options))
+
+
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
+def test_no_state_is_stored_for_each_chunk(implementation):
+    compiled = compile_for(
+        90, implementation, *training(implementation, shapes(8, 4096, 32, 32, 256, 256, "float16"))
+    )
+    assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**30

@@ -1,0 +1,115 @@
+"""Ranges and cancellations on which linear attention goes wrong."""
+
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.linear.problems import NORMALISED, chunked_implementations, problem
+from tests.support.compiling import targeting
+from tests.support.running import (
+    ON_GPU,
+    assert_each_heads_gate_gradient,
+    assert_matches,
+    differentiate,
+    on,
+    over,
+    widened,
+)
+
+attention = pa.linear_attention
+
+
+def shifted(inputs, name, mean, spread=1):
+    inputs[name] = (mean + spread * widened(inputs[name])).astype(inputs[name].dtype)
+
+
+@over("xla", "triton", "mosaic on a GPU")
+@pytest.mark.parametrize("gates", [-1.5, -27.0, "spikes"])
+def test_strong_decay(implementation, gates):
+    inputs = problem(128, gated=True)
+    if gates == "spikes":
+        inputs["g"][0, [20, 90]] = [[-1e4], [-np.inf]]
+    else:
+        inputs["g"][:] = gates
+    assert_matches(implementation, attention, inputs)
+
+
+@chunked_implementations
+def test_each_heads_gate_gradient_survives_strong_decay(implementation):
+    inputs = problem(256 if ON_GPU else 128, key_heads=3, heads=3, gated=True, states=())
+    inputs["g"] += np.float32([-5, -10, -20])
+    assert_each_heads_gate_gradient(
+        inputs, *assert_matches(implementation, attention, inputs, return_state=True)
+    )
+
+
+@over("xla", "triton")
+@pytest.mark.parametrize(("time", "mean"), [(1024, 0), (16384, 10)])
+def test_a_normalised_state_outgrows_float16(implementation, time, mean):
+    inputs = problem(time, key_dim=128, value_dim=128 if ON_GPU else 16, dtype="float16")
+    shifted(inputs, "v", mean)
+    if mean:
+        got, want = (on(name, attention, **NORMALISED)(**inputs) for name in (implementation, "reference"))
+        pa.testing.assert_close(got, want)
+    else:
+        assert_matches(implementation, attention, inputs, **NORMALISED)
+
+
+def test_mosaic_leaves_normalised_float16_to_triton():
+    with targeting(90):
+        explanation = pa.explain(attention, **problem(80, dtype="float16"), **NORMALISED)
+    assert explanation.chosen == "triton"
+    assert "float16 lacks the range" in explanation.declined["mosaic"]
+
+
+@chunked_implementations
+def test_values_with_a_mean_do_not_spoil_dq(implementation):
+    inputs = problem(4096 if ON_GPU else 512)
+    shifted(inputs, "v", 1)
+    assert_matches(implementation, attention, inputs, **NORMALISED)
+
+
+@chunked_implementations
+def test_small_keys_do_not_spoil_dq(implementation):
+    """Their features are all near 1, and dq comes from the small differences between them."""
+    inputs = problem(128)
+    shifted(inputs, "k", 0, spread=0.08)
+    assert_matches(implementation, attention, inputs, **NORMALISED)
+
+
+@chunked_implementations
+@pytest.mark.parametrize("entries", ["near -8", "0 and 100"])
+def test_the_feature_map_at_its_extremes(implementation, entries):
+    inputs = problem(70)
+    for name in "qk":
+        if entries == "near -8":
+            shifted(inputs, name, -8, spread=0.5)
+        else:
+            inputs[name][:] = 100 * (widened(inputs[name]) > 0)
+    # Without the divisor, which would hide a wrong size, and whose gradient is ill-conditioned here.
+    assert_matches(implementation, attention, inputs, feature_map="elu+1")
+
+
+@over("reference", "xla", "triton")
+def test_the_feature_maps_slope_at_0_is_1(implementation):
+    inputs = {
+        name: np.full((1, 1, 1, 1), value, np.float32) for name, value in zip("qkv", (0, 0, 1), strict=True)
+    }
+    _, gradients = differentiate(on(implementation, attention, feature_map="elu+1"), inputs, inputs["v"])
+    pa.testing.assert_close(gradients, dict.fromkeys("qkv", inputs["v"]))
+
+
+@over("reference", "xla", "triton", "mosaic")
+def test_the_mean_of_ones_is_one(implementation):
+    inputs = problem(8, key_heads=8, heads=8)
+    inputs["v"][:] = 1
+    pa.testing.assert_close(on(implementation, attention, **NORMALISED)(**inputs), inputs["v"])
+
+
+@over("reference", "xla", "triton", "mosaic")
+def test_a_zero_divisor_gives_zero(implementation):
+    inputs = {name: abs(x) for name, x in problem(8).items()}
+    inputs["q"][:, 3] = inputs["k"][:, 0] = 0
+    out, gradients = differentiate(on(implementation, attention, normalize=True), inputs)
+    np.testing.assert_array_equal(np.asarray(out).any((0, 2, 3)), ~np.isin(np.arange(8), [0, 3]))
+    assert all(np.isfinite(x).all() for x in widened(gradients).values())

@@ -1,0 +1,88 @@
+"""Real sizes, which only a GPU can run."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_attn as pa
+from benchmarks.cases import CASES
+from tests.linear.problems import NORMALISED, problem
+from tests.support.running import assert_matches, differentiate, on, over
+from tests.support.sizes import assert_last_row_of_a_huge_batch, assert_repeatable
+
+pytestmark = pytest.mark.gpu
+attention = pa.linear_attention
+
+
+@over("triton", "mosaic")
+@pytest.mark.parametrize("options", [{}, NORMALISED], ids=["plain", "normalised"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_every_config_matches_and_repeats(implementation, dim, options):
+    inputs = problem(1000, batch=3, key_heads=12, heads=24, key_dim=dim, value_dim=dim)
+    assert_matches(implementation, attention, inputs, **options)
+    assert_repeatable(on(implementation, attention, **options), inputs)
+
+
+@over("triton", "mosaic")
+def test_a_long_sequence_with_few_heads(implementation):
+    inputs = problem(16384, key_heads=2, heads=4, key_dim=128, value_dim=128, gated=True, states=())
+    inputs["g"][..., 0] /= 1000
+    assert_matches(implementation, attention, inputs, return_state=True)
+    assert_repeatable(on(implementation, attention, return_state=True), inputs)
+
+
+@over("triton", "mosaic")
+@pytest.mark.parametrize(
+    ("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"]
+)
+def test_the_last_row_of_a_huge_batch(implementation, batch, time):
+    assert_last_row_of_a_huge_batch(
+        on(implementation, attention), problem(time, key_dim=128, value_dim=128), batch
+    )
+
+
+def training_on_l1(implementation):
+    """The inputs, the cotangent, and (output, final state, dq, dk, dv) in float16 at 8 x 4096 with 32 heads of 256."""
+    inputs = jax.jit(CASES["L1"].inputs)()
+    d_out = jax.random.normal(jax.random.key(7), inputs["v"].shape, jnp.float16)
+    cotangents = d_out, pa.LinearState(jnp.zeros((8, 32, 256, 256)))
+    (out, state), gradients = differentiate(
+        on(implementation, attention, return_state=True), inputs, cotangents
+    )
+    return inputs, cotangents, (out, state.kv, *(gradients[name] for name in "qkv"))
+
+
+def assert_close_on_the_gpu(got, want):
+    """`assert_close` takes one head of each row, as it works on the host. The RMS over everything is taken here."""
+    for got_one, want_one in zip(got, want, strict=True):
+        difference = got_one.astype(jnp.float32) - want_one.astype(jnp.float32)
+        assert jnp.linalg.norm(difference.ravel()) <= 2e-3 * jnp.linalg.norm(
+            want_one.astype(jnp.float32).ravel()
+        )
+        head = jnp.s_[:, :, -1] if got_one.shape[1] == 4096 else jnp.s_[:, -1]
+        pa.testing.assert_close(got_one[head], want_one[head], dtype="float16")
+
+
+@over("triton", "mosaic")
+def test_l1_against_the_scan(implementation):
+    inputs, cotangents, got = training_on_l1(implementation)
+    for row in range(8):
+        one = jax.tree.map(lambda x, row=row: x[row : row + 1].astype(jnp.float32), (inputs, cotangents))
+        (out, state), gradients = differentiate(on("reference", attention, return_state=True), *one)
+        assert_close_on_the_gpu(
+            [x[row : row + 1] for x in got], (out, state.kv, *(gradients[name] for name in "qkv"))
+        )
+
+
+def test_l1_against_fla():
+    fla = pytest.importorskip("fla.ops.linear_attn", reason="needs fla-core")
+    import torch
+
+    inputs, (d_out, _), got = jax.block_until_ready(
+        training_on_l1(pa.explain(attention, **problem(80)).chosen)
+    )
+    leaves = [torch.from_dlpack(inputs[name]).requires_grad_() for name in "qkv"]
+    out, state = fla.chunk_linear_attn(*leaves, normalize=False, output_final_state=True)
+    want = out, state, *torch.autograd.grad(out, leaves, torch.from_dlpack(d_out))
+    torch.cuda.synchronize()
+    assert_close_on_the_gpu(got, [jnp.from_dlpack(x.detach().contiguous()) for x in want])
