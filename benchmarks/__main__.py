@@ -90,10 +90,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="+", choices=list(CASES), metavar="CASE", help=" ".join(CASES))
     parser.add_argument(
-        "--contenders",
-        nargs="+",
-        choices=[*OURS, *installed],
-        default=["default", "triton", "xla", *installed],
+        "--contenders", nargs="+", choices=[*OURS, *installed], default=["default", "triton", "xla", *installed]
     )
     parser.add_argument(
         "--out", type=pathlib.Path, default=pathlib.Path("benchmark"), help="writes OUT.json and OUT.png"
@@ -108,9 +105,7 @@ def main() -> int:
     pathlib.Path(f"{arguments.out}.json").write_text(json.dumps(results, indent=1) + "\n")
     print(f"{results['card']}, microseconds, forward / forward + backward\n\n{report.table(results)}")
     report.chart(results, pathlib.Path(f"{arguments.out}.png"))
-    return any(
-        "failed" in figures for case in results["cases"].values() for figures in case["contenders"].values()
-    )
+    return any("failed" in figures for case in results["cases"].values() for figures in case["contenders"].values())
 
 
 if __name__ == "__main__":

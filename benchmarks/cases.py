@@ -47,14 +47,10 @@ class Case(abc.ABC):
         if array.ndim <= 2:
             return array[-1:]
         axis = 2 if array.shape[1] == self.time else 1  # a state has no time axis
-        return jax.lax.slice_in_dim(
-            array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis
-        )
+        return jax.lax.slice_in_dim(array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis)
 
     def describe(self) -> str:
-        return (
-            f"{self.batch} x {self.time}, {self.few}/{self.many} heads, K={self.key_dim}, V={self.value_dim}"
-        )
+        return f"{self.batch} x {self.time}, {self.few}/{self.many} heads, K={self.key_dim}, V={self.value_dim}"
 
 
 class Draw:
@@ -111,9 +107,7 @@ class LinearStep(Linear):
     trains: ClassVar[bool] = False
 
     def inputs(self) -> Arrays:
-        return super().inputs() | {
-            "kv": Draw(self, seed=50).normal(self.batch, self.few, self.key_dim, self.value_dim)
-        }
+        return super().inputs() | {"kv": Draw(self, seed=50).normal(self.batch, self.few, self.key_dim, self.value_dim)}
 
     def call(self, inputs: Arrays, **options: Any) -> Any:
         tokens, state = {name: inputs[name] for name in "qkv"}, pallas_attn.LinearState(inputs["kv"])

@@ -45,9 +45,7 @@ class Problem:
     def _run_reference(self, arguments: Any) -> Any:
         inputs, layout, cotangents = jax.tree.map(self.case.sample, arguments)
         inputs, cotangents = jax.tree.map(lambda array: array.astype(jnp.float32), (inputs, cotangents))
-        return _training(
-            functools.partial(self.case.call, implementation="reference"), inputs, layout, cotangents
-        )
+        return _training(functools.partial(self.case.call, implementation="reference"), inputs, layout, cotangents)
 
     @functools.cached_property
     def arguments(self) -> Any:
@@ -89,8 +87,7 @@ class InTorch:
         self.problem, self.call, self.seconds = problem, call, {}
         # A first call compiles and tunes. Its small random inputs keep every recurrence finite.
         self.tensors = jax.tree.map(
-            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01),
-            problem.shapes,
+            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01), problem.shapes
         )
         for which in problem.passes:
             start = time.perf_counter()
@@ -109,9 +106,7 @@ class InTorch:
         import torch
 
         inputs, _, cotangent = self.tensors
-        inputs = {
-            name: tensor.detach().requires_grad_(which == "training") for name, tensor in inputs.items()
-        }
+        inputs = {name: tensor.detach().requires_grad_(which == "training") for name, tensor in inputs.items()}
         for _ in range(calls):
             results = self.call(**inputs)
             if which == "training":
@@ -123,9 +118,7 @@ class InTorch:
 def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         return InTorch(problem, PEERS[name].load(problem.case))
-    return InJax(
-        problem, functools.partial(problem.case.call, implementation=None if name == "default" else name)
-    )
+    return InJax(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
@@ -133,8 +126,5 @@ def measure(contender: InJax | InTorch) -> dict[str, Any]:
     for which in contender.problem.passes:
         error = contender.problem.check(which, contender.run(which, 1))
         figures[which] = timing.measure(functools.partial(contender.run, which))
-        figures[which] |= {
-            "error": float(f"{error:.2g}"),
-            "compile_seconds": round(contender.seconds[which], 1),
-        }
+        figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
     return figures

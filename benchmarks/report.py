@@ -33,11 +33,7 @@ def chart(results: dict[str, Any], path: pathlib.Path) -> None:
     figure = Figure(figsize=(max(8, 1.3 * len(cases)), 6), layout="constrained")
     for axes, (which, title) in zip(figure.subplots(2), TITLES.items(), strict=True):
         for place, case in enumerate(cases.values()):
-            times = {
-                name: figures[which]["time"]
-                for name, figures in case["contenders"].items()
-                if which in figures
-            }
+            times = {name: figures[which]["time"] for name, figures in case["contenders"].items() if which in figures}
             for slot, (name, time) in enumerate(times.items()):
                 x, colour = place + 0.17 * (slot - (len(times) - 1) / 2), f"C{names.index(name)}"
                 bar = axes.bar(x, min(times.values()) / time, 0.16, color=colour, label=name)

@@ -30,8 +30,6 @@ def measure(call_and_wait: Callable[[int], object]) -> dict:
             for event in line.events if line.name.startswith("Stream") else ():
                 kernels[event.name[:60]] += event.duration_ns / CALLS / 1e3
     if not kernels:
-        raise RuntimeError(
-            "The profiler saw no GPU activity: is CUPTI installed, and no other profiler running?"
-        )
+        raise RuntimeError("The profiler saw no GPU activity: is CUPTI installed, and no other profiler running?")
     shares = {name: round(share, 1) for name, share in sorted(kernels.items(), key=lambda item: -item[1])}
     return {"time": round(sum(kernels.values()), 1), "wall": round(wall, 1), "kernels": shares}

@@ -22,8 +22,7 @@ _LIMIT = 2 * errors.limit_for(_DTYPE)  # the limit of the gates' gradients, whic
 def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
     random = np.random.default_rng(0)
     q, k, v = (
-        (size * random.standard_normal((1, time, heads, dim))).astype(_DTYPE)
-        for size in (dim**-0.5, dim**-0.5, 1)
+        (size * random.standard_normal((1, time, heads, dim))).astype(_DTYPE) for size in (dim**-0.5, dim**-0.5, 1)
     )
     g, beta = (size * random.random((1, time, heads), np.float32) for size in (-0.02, 1))
     yield pallas_attn.gated_delta_rule, {"q": q, "k": k, "v": v, "g": g, "beta": beta}

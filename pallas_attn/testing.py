@@ -30,12 +30,10 @@ def assert_close(got: _Any, want: _Any, *, dtype: _Any = None, limit: float | No
     """
     paths, structure = _jax.tree.flatten_with_path(got)
     wanted, wanted_structure = _jax.tree.flatten(want)
-    if structure != wanted_structure:
+    if structure != wanted_structure:  # type: ignore[operator]
         raise AssertionError(f"got has the structure {structure}, and want has {wanted_structure}")
     if limit is None:
-        dtypes = (
-            [dtype] if dtype is not None else [_np.asarray(x).dtype for x in _jax.tree.leaves((got, want))]
-        )
+        dtypes = [dtype] if dtype is not None else [_np.asarray(x).dtype for x in _jax.tree.leaves((got, want))]
         limit = max(map(_errors.limit_for, dtypes), default=0.0)
     elif dtype is not None:
         raise ValueError(f"Give dtype or limit, not both: got dtype={dtype!r} and limit={limit!r}")

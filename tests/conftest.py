@@ -17,11 +17,7 @@ if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)  # the tests are small, and compiling dominates
 
 hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
 

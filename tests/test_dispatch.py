@@ -18,8 +18,7 @@ HOPPER = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "chosen"),
-    [(90, "bfloat16", HOPPER), (90, "float32", "triton"), (80, "float16", "triton")],
+    ("target", "dtype", "chosen"), [(90, "bfloat16", HOPPER), (90, "float32", "triton"), (80, "float16", "triton")]
 )
 def test_the_default_lowers_to_the_kernels_that_explain_names(target, dtype, chosen):
     inputs = shapes(1, 128, 1, 1, 64, 64, dtype)
@@ -73,24 +72,12 @@ def ones(*shape, dtype=jnp.bfloat16):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (
-            {"q": ones(8, 2, 64)},
-            ValueError,
-            r"q must have shape \[batch, time, key_heads, K\], got \[8, 2, 64\]",
-        ),
+        ({"q": ones(8, 2, 64)}, ValueError, r"q must have shape \[batch, time, key_heads, K\], got \[8, 2, 64\]"),
         ({"q": ones(1, 0, 2, 64)}, ValueError, "time axis must not be empty"),
         ({"k": ones(1, 8, 2, 32)}, ValueError, "k must have shape .*K=64"),
         ({"v": ones(1, 8, 3, 64)}, ValueError, "v has 3 heads, which must be a multiple of k's 2"),
-        (
-            {"v": ones(1, 8, 2, 64, dtype="float32")},
-            TypeError,
-            "one dtype, got q bfloat16, k bfloat16, v float32",
-        ),
-        (
-            {"q": ones(1, 8, 2, 64, dtype="int32")},
-            TypeError,
-            "q must be bfloat16, float16 or float32, got int32",
-        ),
+        ({"v": ones(1, 8, 2, 64, dtype="float32")}, TypeError, "one dtype, got q bfloat16, k bfloat16, v float32"),
+        ({"q": ones(1, 8, 2, 64, dtype="int32")}, TypeError, "q must be bfloat16, float16 or float32, got int32"),
         ({"beta": 0.5}, TypeError, "beta must be a JAX or NumPy array, got float"),
         ({"g": ones(1, 8, 2, 64)}, ValueError, r"g must have shape \[batch=1, time=8, heads=2\]"),
         ({"initial_state": ones(1, 2, 64, 32)}, ValueError, "initial_state must have shape .*V=64"),

@@ -63,6 +63,4 @@ def sum_groups(array: jax.Array, heads: int) -> jax.Array:
 
 def indices(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
     """The row and the column of each entry of a tile."""
-    return lax.broadcasted_iota(jnp.int32, (rows, columns), 0), lax.broadcasted_iota(
-        jnp.int32, (rows, columns), 1
-    )
+    return lax.broadcasted_iota(jnp.int32, (rows, columns), 0), lax.broadcasted_iota(jnp.int32, (rows, columns), 1)

@@ -21,9 +21,7 @@ def shaped(name: str, value: Any, **axes: int | None) -> jax.Array:
     """`value` as an array with the given axes, in order. An axis of None may have any size but 0."""
     array = as_array(name, value)
     sizes = axes.values()
-    if array.ndim != len(axes) or any(
-        size not in (None, got) for size, got in zip(sizes, array.shape, strict=True)
-    ):
+    if array.ndim != len(axes) or any(size not in (None, got) for size, got in zip(sizes, array.shape, strict=True)):
         wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise ValueError(f"{name} must have shape [{wanted}], got {list(array.shape)}")
     for axis, size in zip(axes, array.shape, strict=True):
@@ -36,9 +34,7 @@ def floating(name: str, value: Any, **axes: int | None) -> jax.Array:
     """An operand of the matmuls, which keeps its dtype."""
     array = shaped(name, value, **axes)
     if array.dtype not in _FLOATS:
-        raise TypeError(
-            f"{name} must be bfloat16, float16 or float32, got {array.dtype}; cast it with astype"
-        )
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {array.dtype}; cast it with astype")
     return array
 
 
@@ -97,9 +93,7 @@ def scale(value: Any, key_dim: int) -> float:
     return key_dim**-0.5 if value is None else number("scale", value)
 
 
-def packing(
-    segment_ids: Any, max_segments: Any, batch: int, time: int
-) -> tuple[jax.Array | None, int | None]:
+def packing(segment_ids: Any, max_segments: Any, batch: int, time: int) -> tuple[jax.Array | None, int | None]:
     """A recurrence's `segment_ids` and `max_segments`."""
     if segment_ids is None:
         if max_segments is not None:

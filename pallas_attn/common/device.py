@@ -31,7 +31,7 @@ class Device:
 
 def current_device() -> Device:
     """The abstract mesh's device if one is set, else the default device."""
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device
     device = jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is not None and abstract.device_kind != device.device_kind:

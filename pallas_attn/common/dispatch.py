@@ -75,9 +75,7 @@ def triton_refusal(*head_dims: int) -> Refusal:
 
     def refusal(backend: Backend) -> str | None:
         if not backend.interpret and backend.device.capability < 80:
-            return (
-                f"it needs an NVIDIA GPU of sm_80 or later, or interpret=True, and this is {backend.device}"
-            )
+            return f"it needs an NVIDIA GPU of sm_80 or later, or interpret=True, and this is {backend.device}"
         return _too_wide(head_dims) or _cannot_import("jax.experimental.pallas.triton")
 
     return refusal
@@ -106,9 +104,7 @@ def _as_precision(precision: lax.Precision | str | None) -> lax.Precision:
         return precision
     if isinstance(precision, str) and precision.upper() in ("DEFAULT", "HIGH", "HIGHEST"):
         return lax.Precision[precision.upper()]
-    raise ValueError(
-        f"precision must be None, a jax.lax.Precision, 'default', 'high' or 'highest', got {precision!r}"
-    )
+    raise ValueError(f"precision must be None, a jax.lax.Precision, 'default', 'high' or 'highest', got {precision!r}")
 
 
 class _Explained(Exception):
@@ -175,7 +171,7 @@ def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     arrays = {index: leaf for index, leaf in enumerate(leaves) if getattr(leaf, "ndim", 0)}
 
     def call(traced: dict[int, jax.Array]) -> None:
-        args, kwargs = structure.unflatten([traced.get(index, leaf) for index, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(structure, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
         op(*args, **kwargs)
 
     token = _explaining.set(True)

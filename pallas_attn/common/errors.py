@@ -12,9 +12,7 @@ ROW_ALLOWANCE = 4  # the worst of many rows lies this far above their RMS
 def limit_for(dtype: Any) -> float:
     name = jnp.dtype(dtype).name
     if name not in _LIMITS:
-        raise TypeError(
-            f"There is no error limit for {name}; pass limit=, or a dtype among {', '.join(_LIMITS)}"
-        )
+        raise TypeError(f"There is no error limit for {name}; pass limit=, or a dtype among {', '.join(_LIMITS)}")
     return _LIMITS[name]
 
 
@@ -44,9 +42,7 @@ def mismatch(got: Any, want: Any, limit: float) -> str | None:
     finite = np.isfinite(got) & np.isfinite(want)
     if (unequal := ~finite & (got != want)).any():
         where = tuple(map(int, np.argwhere(unequal)[0]))
-        return (
-            f"{unequal.sum()} values are not finite, first at {where}: got {got[where]}, want {want[where]}"
-        )
+        return f"{unequal.sum()} values are not finite, first at {where}: got {got[where]}, want {want[where]}"
     error = measure(np.where(finite, got, 0), np.where(finite, want, 0))
     if error.rms <= limit and error.worst_row <= ROW_ALLOWANCE * limit:
         return None

@@ -71,9 +71,7 @@ def _exp_where(mask: jax.Array | None, exponent: jax.Array) -> jax.Array:
     return jnp.exp(keep(mask, exponent, -jnp.inf))
 
 
-def gate_gradient(
-    by_pair: jax.Array, by_reader: jax.Array, by_writer: jax.Array, by_state: jax.Array
-) -> jax.Array:
+def gate_gradient(by_pair: jax.Array, by_reader: jax.Array, by_writer: jax.Array, by_state: jax.Array) -> jax.Array:
     """dg, from the gradients of the logs of `between`, `from_start`, `to_end` and `across`.
 
     g_t takes part in every path from before token t to token t or later.

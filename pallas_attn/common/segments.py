@@ -33,9 +33,7 @@ def segment_ids_from_cu_seqlens(
             raise ValueError(
                 f"cu_seqlens must start at 0, never fall and end within total_length={total_length}, got {known}"
             )
-    ids = jnp.searchsorted(
-        boundaries.astype(jnp.int32), jnp.arange(total_length, dtype=jnp.int32), side="right"
-    )
+    ids = jnp.searchsorted(boundaries.astype(jnp.int32), jnp.arange(total_length, dtype=jnp.int32), side="right")
     return jnp.where(ids < len(boundaries), ids, 0).astype(jnp.int32)[None]
 
 

@@ -54,8 +54,10 @@ def block(index: Any, size: int) -> pl.Slice:
 
 
 def load_rows(view: Ref, valid: jax.Array | None) -> jax.Array:
-    """A tile whose invalid rows are 0, whatever lies there and even if they lie past the array's end."""
-    return pltriton.load(view) if valid is None else pltriton.load(view, mask=valid[:, None], other=0)
+    """A tile or vector whose invalid rows are 0, whatever lies there and even if they lie past the array's end."""
+    if valid is None:
+        return pltriton.load(view)
+    return pltriton.load(view, mask=valid[:, None] if len(view.shape) == 2 else valid, other=0)
 
 
 def store_rows(view: Ref, tile: jax.Array, valid: jax.Array | None) -> None:

@@ -88,20 +88,16 @@ def gated_delta_rule(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gated_delta_rule(
-    options: Options, tokens: Any, states: jax.Array | None, segment_ids: jax.Array | None
-) -> Any:
+def _gated_delta_rule(options: Options, tokens: Any, states: jax.Array | None, segment_ids: jax.Array | None) -> Any:
     q, k, v, g, beta = tokens
-    tokens = q, k, v, jnp.zeros_like(beta) if g is None else g, beta
+    g = jnp.zeros_like(beta) if g is None else g
     if states is None and options.backend.name not in dispatch.KERNELS:
-        states = jnp.zeros(
-            (len(v), options.max_segments or 1, v.shape[2], k.shape[3], v.shape[3]), jnp.float32
-        )
+        states = jnp.zeros((len(v), options.max_segments or 1, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
     if options.backend.name == "reference":
-        out, states = reference.run(Inputs(*tokens, states=states), segment_ids, options)
+        out, states = reference.run(Inputs(q, k, v, g, beta, states), segment_ids, options)
     else:
         chunked = functools.partial(_chunked, options, states)
-        out, states = over_documents(chunked, tokens, segment_ids, options.max_segments)
+        out, states = over_documents(chunked, (q, k, v, g, beta), segment_ids, options.max_segments)
     if not options.return_state:
         return out
     return out, states if options.max_segments else states[:, 0]

@@ -96,9 +96,7 @@ def dithered(inverse: jax.Array, row: jax.Array, dtype: DTypeLike) -> jax.Array:
     """
     if dtype != jnp.bfloat16:
         return inverse
-    bits = jnp.minimum(
-        lax.bitcast_convert_type(inverse, jnp.int32), 0x7FC00000
-    )  # a NaN must not carry into the sign
+    bits = jnp.minimum(lax.bitcast_convert_type(inverse, jnp.int32), 0x7FC00000)  # a NaN must not carry into the sign
     threshold = (row * 40503) & 0xFFFF  # steps of 2^16 over the golden ratio fill the range evenly
     return lax.bitcast_convert_type((bits + threshold) & -0x10000, jnp.float32)
 
@@ -119,9 +117,7 @@ def residuals(dot: Matmul, solved: Solved, k: jax.Array, v: jax.Array, state: ja
     return dot(solved.inverse, v.astype(jnp.float32) - solved.from_start[:, None] * dot(k, state))
 
 
-def next_state(
-    dot: Matmul, solved: Solved, k: jax.Array, residuals: jax.Array, state: jax.Array
-) -> jax.Array:
+def next_state(dot: Matmul, solved: Solved, k: jax.Array, residuals: jax.Array, state: jax.Array) -> jax.Array:
     """S'."""
     return solved.across * state + dot(k.T, solved.write[:, None] * residuals)
 
@@ -136,13 +132,7 @@ def advance(
 
 
 def retreat(
-    dot: Matmul,
-    solved: Solved,
-    q: jax.Array,
-    k: jax.Array,
-    d_out: jax.Array,
-    d_state: jax.Array,
-    scale: float,
+    dot: Matmul, solved: Solved, q: jax.Array, k: jax.Array, d_out: jax.Array, d_state: jax.Array, scale: float
 ) -> tuple[jax.Array, jax.Array]:
     """dV and dS from dO and dS'. It needs neither V nor S.
 
@@ -191,9 +181,7 @@ def gradients(
     dk_write = decay.to_end[:, None] * products.residual_state  # without beta, which may be 0
     by_reader = jnp.sum(dq * q.astype(jnp.float32) + dk_read * k.astype(jnp.float32), 1)
     by_writer = jnp.sum(dk_write * k.astype(jnp.float32), 1)
-    dg = gate_gradient(
-        by_pair * beta[None, :], by_reader, beta * by_writer, decay.across * products.state_state
-    )
+    dg = gate_gradient(by_pair * beta[None, :], by_reader, beta * by_writer, decay.across * products.state_state)
 
     d_qk, d_kk = dot.round(by_query * beta[None, :]), dot.round(by_key * beta[None, :])
     dk = dk_read + beta[:, None] * dk_write + dot(d_qk.T, q) + dot(d_kk.T, k) + dot(d_kk, k)

@@ -19,15 +19,11 @@ def _one_head(options: Options, inputs: Inputs, documents: Documents) -> tuple[j
     q, k, v, g, beta = (chunked(keep(documents.real, x), CHUNK) for x in inputs[:5])
     if options.l2norm:
         q, k = algebra.l2norm(q), algebra.l2norm(k)
-    decay = jax.vmap(Decay.of_sums)(
-        jnp.cumsum(g, 1), None if documents.begin is None else firsts(documents.begin)
-    )
+    decay = jax.vmap(Decay.of_sums)(jnp.cumsum(g, 1), None if documents.begin is None else firsts(documents.begin))
     solve = functools.partial(algebra.solve, scale=options.scale, dot=dot, inverse_dot=dot)
     solved = jax.vmap(jax.checkpoint(solve))(q, k, beta, decay)
 
-    def step(
-        state: jax.Array, chunk: tuple[Solved, jax.Array, jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(state: jax.Array, chunk: tuple[Solved, jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         out, state = algebra.advance(dot, *chunk, state, options.scale)
         return state, out.astype(v.dtype)
 

@@ -91,7 +91,7 @@ def linear_attention(
         initial_state, normalize, batch, max_segments, v.shape[3], key_heads=key_heads, K=k.shape[3]
     )
 
-    order = {
+    order: dict[str, dispatch.Refusal] = {
         "mosaic": functools.partial(_mosaic_refusal, k, v, normalize),
         "triton": dispatch.triton_refusal(k.shape[3], v.shape[3]),
         "xla": dispatch.accepts_all,
@@ -114,20 +114,16 @@ def _check_order(causal: bool, queries: int, time: int, **ordered: jax.Array | N
         )
     for name, value in ordered.items():
         if not causal and value is not None:
-            raise ValueError(
-                f"{name} needs causal=True: without it every query reads one state, after all keys"
-            )
+            raise ValueError(f"{name} needs causal=True: without it every query reads one state, after all keys")
 
 
-def _mapped(
-    feature_map: Callable[[jax.Array], jax.Array], x: jax.Array, segment_ids: jax.Array | None
-) -> jax.Array:
+def _mapped(feature_map: Callable[[jax.Array], jax.Array], x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     # Padding may hold NaN, which would reach the gradients of the map's own parameters.
     features = feature_map(x if segment_ids is None else keep(segment_ids[:, -x.shape[1] :] != 0, x))
     batch, time, heads, _ = x.shape
-    return checks.floating(
-        "feature_map's result", features, batch=batch, time=time, heads=heads, K=None
-    ).astype(x.dtype)
+    return checks.floating("feature_map's result", features, batch=batch, time=time, heads=heads, K=None).astype(
+        x.dtype
+    )
 
 
 def _checked_state(
@@ -136,20 +132,12 @@ def _checked_state(
     if state is None:
         return None, None
     if not isinstance(state, LinearState):
-        raise TypeError(
-            f"initial_state must be a LinearState, got {type(state).__name__}; use LinearState(kv, k_sum)"
-        )
+        raise TypeError(f"initial_state must be a LinearState, got {type(state).__name__}; use LinearState(kv, k_sum)")
     if normalize == (state.k_sum is None):
-        problem = (
-            "is None, and normalize=True needs it"
-            if normalize
-            else "is given, and only normalize=True uses it"
-        )
+        problem = "is None, and normalize=True needs it" if normalize else "is given, and only normalize=True uses it"
         raise ValueError(f"initial_state.k_sum {problem}")
     kv = checks.states("initial_state.kv", state.kv, batch, max_segments, **axes, V=value_dim)
-    return kv, checks.states(
-        "initial_state.k_sum", state.k_sum, batch, max_segments, **axes
-    ) if normalize else None
+    return kv, checks.states("initial_state.k_sum", state.k_sum, batch, max_segments, **axes) if normalize else None
 
 
 def _mosaic_refusal(k: jax.Array, v: jax.Array, normalize: bool, backend: dispatch.Backend) -> str | None:
@@ -175,9 +163,7 @@ def _linear_attention(options: Options, inputs: Inputs, segment_ids: jax.Array |
         out, final = over_documents(chunked, (q, k, v, g), segment_ids, options.max_segments)
     if not options.return_state:
         return out[:, -queries:]
-    return out[:, -queries:], LinearState(
-        *(final if options.max_segments else jax.tree.map(lambda x: x[:, 0], final))
-    )
+    return out[:, -queries:], LinearState(*(final if options.max_segments else jax.tree.map(lambda x: x[:, 0], final)))
 
 
 def _chunked(
@@ -191,8 +177,10 @@ def _chunked(
     wide_key, wide_value = map(split.kernels_of(options.backend.name).padded_dim, (key_dim, value_dim))
     # elu+1 maps the padding of a head to 0 only from far below.
     widths, fill = [(0, 0)] * 3 + [(0, wide_key - key_dim)], -1e4 * options.elu
+    q, k = (jnp.pad(x, widths, constant_values=fill) for x in (q, k))
     inputs = Inputs(
-        *(jnp.pad(x, widths, constant_values=fill) for x in (q, k)),
+        q,
+        k,
         resize(v, {3: wide_value}),
         inputs.g,
         resize_states(states, wide_key, wide_value),

@@ -82,9 +82,7 @@ def read(dot: Matmul, weights: Weights, readers: jax.Array, state: jax.Array) ->
     return weights.read[:, None] * dot(readers, state)
 
 
-def write(
-    dot: Matmul, weights: Weights, writers: jax.Array, values: jax.Array, state: jax.Array
-) -> jax.Array:
+def write(dot: Matmul, weights: Weights, writers: jax.Array, values: jax.Array, state: jax.Array) -> jax.Array:
     """S'."""
     return weights.across * state + dot(writers.T, weights.write[:, None] * values.astype(jnp.float32))
 

@@ -53,9 +53,7 @@ def _pair_scores(scan: Scan, stage: Stage) -> jax.Array:
     scores *= per_row(table.at[Row.READER_SCALE]) * per_column(table.at[Row.WRITER_SCALE])
     if scan.decays:
         scores *= jnp.exp(per_row(table.at[Row.SUMMED]) - per_column(table.at[Row.SUMMED]))
-    return jnp.where(
-        visible(stage.marks, readers_in_rows=not scan.reverse, strictly=scan.strict), scores, 0.0
-    )
+    return jnp.where(visible(stage.marks, readers_in_rows=not scan.reverse, strictly=scan.strict), scores, 0.0)
 
 
 def _add_to_sums(sums: Ref, stage: Stage, weighted: jax.Array) -> None:
@@ -68,18 +66,13 @@ def _scores(scan: Scan, stage: Stage, scorer: Scorer) -> jax.Array | None:
     if scan.sums is not Sums.DIVISOR:
         return scores
     if stage.queries is not None:
-        reads = (
-            load_tile(tile) * per_column(scorer.sums.at[n]) for n, tile in enumerate(_blocks(stage.queries))
-        )
+        reads = (load_tile(tile) * per_column(scorer.sums.at[n]) for n, tile in enumerate(_blocks(stage.queries)))
         divisors = sum(tile.sum(1) for tile in reads) * load_vector(stage.table.at[Row.READ])
-        if scores is not None:  # as they are rounded to multiply the values
-            divisors += idioms.two_parts(scores, stage.keys.dtype)[0].astype(jnp.float32).sum(1)
+        divisors = divisors if scores is None else divisors + scores.sum(1)
         idioms.store_plain(scorer.notes, reciprocal(divisors))
         plgpu.commit_smem()
     for n, tile in enumerate(_blocks(stage.keys)):
-        _add_to_sums(
-            scorer.sums.at[n], stage, load_tile(transposed(tile)) * per_column(stage.table.at[Row.WRITE])
-        )
+        _add_to_sums(scorer.sums.at[n], stage, load_tile(transposed(tile)) * per_column(stage.table.at[Row.WRITE]))
     return scores
 
 
@@ -157,8 +150,7 @@ def scan(scan: Scan, operands: Operands, table: jax.Array, documents: Documents,
         scan.name,
         functools.partial(_step, scan, slopes is not None),
         functools.partial(_scores, scan) if has_scores else None,
-        # A divisor is the sum of the rounded scores, so their rounding cancels.
-        precise_scores=scan.precise and scan.sums is not Sums.DIVISOR,
+        precise_scores=scan.precise,
         reverse=scan.reverse,
         feature_map=elu_plus_one if "readers" in scan.mapped else None,
         sums_follow_values=scan.sums is Sums.EXTRA,
@@ -166,12 +158,8 @@ def scan(scan: Scan, operands: Operands, table: jax.Array, documents: Documents,
     )
     arrays = Stage(readers, writers, values, table=table, marks=marks_of(documents), second=slopes)
     limits = None if documents.bounds is None else frame.limits_of(documents.bounds, shape.heads)
-    results = recurrence.Results(
-        out, final=wanted.state, sums=wanted.sums, second=remainder, notes=wanted.reciprocals
-    )
-    results = frame.scan(
-        steps, arrays, Spans(limits, operands.state, operands.sums), shape, results, scan.backend
-    )
+    results = recurrence.Results(out, final=wanted.state, sums=wanted.sums, second=remainder, notes=wanted.reciprocals)
+    results = frame.scan(steps, arrays, Spans(limits, operands.state, operands.sums), shape, results, scan.backend)
     out, remainder = jax.tree.map(
         lambda tiles: resize(tiles, {1: wanted.out.shape[1]}), (results.tiles, results.second)
     )

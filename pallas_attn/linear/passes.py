@@ -42,11 +42,7 @@ def _run(call: Call, wanted: Results, options: Options) -> Results:
 def _scan(name: str, inputs: Inputs, options: Options, *features: str) -> Scan:
     lacks_range = options.normalize and inputs.v.dtype == jnp.float16
     return Scan(
-        name,
-        options.backend,
-        features if options.elu else (),
-        decays=inputs.g is not None,
-        precise=lacks_range,
+        name, options.backend, features if options.elu else (), decays=inputs.g is not None, precise=lacks_range
     )
 
 
@@ -59,9 +55,7 @@ def _whole(results: Results | Saved) -> jax.Array:
     return out if results.remainder is None else out + results.remainder.astype(jnp.float32)
 
 
-def forward(
-    inputs: Inputs, documents: Documents, options: Options, saving: bool = True
-) -> tuple[Any, Saved | None]:
+def forward(inputs: Inputs, documents: Documents, options: Options, saving: bool = True) -> tuple[Any, Saved | None]:
     q, k, v, g, states, sums = inputs
     scan, tiles = (
         _scan("linear_out", inputs, options, "readers", "writers"),
@@ -76,9 +70,7 @@ def forward(
         wanted = _with_remainder(tiles)._replace(reciprocals=_shape(*q.shape[:3]))
     if options.return_state:
         state = len(k), documents.spans, *k.shape[2:]
-        wanted = wanted._replace(
-            state=_shape(*state, v.shape[3]), sums=_shape(*state) if options.normalize else None
-        )
+        wanted = wanted._replace(state=_shape(*state, v.shape[3]), sums=_shape(*state) if options.normalize else None)
     results = _run(
         Call(scan, Operands(q, k, v, None, states, sums), g, documents, Side(options.scale)), wanted, options
     )
@@ -93,9 +85,7 @@ def _transposed(state: jax.Array | None) -> jax.Array | None:
     return None if state is None else state.mT
 
 
-def _feature_gradient(
-    call: Call, x: jax.Array, heads: int, options: Options, sums: Any = None
-) -> tuple[Any, Any, Any]:
+def _feature_gradient(call: Call, x: jax.Array, heads: int, options: Options, sums: Any = None) -> tuple[Any, Any, Any]:
     """dq or dk; with a decay, also each token's `x . dx` without its own write's part; and the final sums."""
     tiles = _shape(*x.shape[:2], heads, x.shape[3], dtype=x.dtype)
     scan = dataclasses.replace(call.scan, sums=Sums.EXTRA if options.normalize else None)
@@ -114,18 +104,14 @@ def _feature_gradient(
         for array in (*call.operands[:3], x)
     )
     features, values = (elu_plus_one(array) if options.elu else array for array in (raw, values))
-    own = jnp.sum(readers * writers, -1) + (
-        call.readers.extra * call.writers.extra if options.normalize else 0.0
-    )
+    own = jnp.sum(readers * writers, -1) + (call.readers.extra * call.writers.extra if options.normalize else 0.0)
     gradient = _whole(results) + (own * call.readers.scale * call.writers.scale)[..., None] * values
     gradient = keep(call.documents.real, gradient * elu_slope(raw) if options.elu else gradient)
     flow = sum_groups(jnp.sum(features * _whole(results), -1, keepdims=True), x.shape[2])[..., 0]
     return sum_groups(gradient, x.shape[2]).astype(x.dtype), flow, results.sums
 
 
-def _gate_gradient(
-    entering: jax.Array, opened: jax.Array, closed: jax.Array, documents: Documents
-) -> jax.Array:
+def _gate_gradient(entering: jax.Array, opened: jax.Array, closed: jax.Array, documents: Documents) -> jax.Array:
     """dg_t is the gradient that flows along every path from before token t to token t or later.
 
     That is what enters its document with the initial state, plus what earlier writes opened, less what earlier
@@ -141,22 +127,16 @@ def _gate_gradient(
         begins = token == jnp.take_along_axis(documents.bounds, owner, 1)
         entering = jnp.take_along_axis(entering, owner[..., None], 1)
     else:
-        begins = jnp.tile(token == 0, (batch, 1)) | (
-            False if documents.begin is None else documents.begin == token
-        )
+        begins = jnp.tile(token == 0, (batch, 1)) | (False if documents.begin is None else documents.begin == token)
         entering = keep(token == 0, entering)
 
     def add(earlier: Any, later: Any) -> Any:
         return earlier[0] | later[0], jnp.where(later[0], later[1], earlier[1] + later[1])
 
-    return lax.associative_scan(
-        add, (begins[..., None], jnp.where(begins[..., None], entering, steps)), axis=1
-    )[1]
+    return lax.associative_scan(add, (begins[..., None], jnp.where(begins[..., None], entering, steps)), axis=1)[1]
 
 
-def backward(
-    inputs: Inputs, documents: Documents, saved: Saved | None, cotangents: Any, options: Options
-) -> Inputs:
+def backward(inputs: Inputs, documents: Documents, saved: Saved | None, cotangents: Any, options: Options) -> Inputs:
     (q, k, v, g, states, sums), (d_out, d_final) = inputs, cotangents
     heads, key_heads = q.shape[2], k.shape[2]
     state_shape, group = (len(k), documents.spans, heads, k.shape[3]), heads // key_heads
@@ -166,7 +146,7 @@ def backward(
         queries = Side(options.scale * saved.reciprocals, extra)
     # Each query head carries its own part of the state's gradient, and takes an equal share of the final one.
     d_states, d_sums = jax.tree.map(lambda x: x / group, d_final)
-    if options.normalize and d_sums is None:
+    if sums is not None and d_sums is None:
         d_sums = jnp.zeros_like(sums)
 
     def onwards(name: str, features: tuple[str, ...], operands: Operands) -> Call:
@@ -179,16 +159,12 @@ def backward(
     call = onwards("linear_dq", ("values",), Operands(d_out, v, k, None, _transposed(states), sums))
     dq, closed, _ = _feature_gradient(call, q, heads, options)
     call = back("linear_dk", ("values",), Operands(v, d_out, q, None, _transposed(d_states), d_sums))
-    dk, opened, d_sums = _feature_gradient(
-        call, k, heads, options, None if sums is None else _shape(*state_shape)
-    )
+    dk, opened, d_sums = _feature_gradient(call, k, heads, options, None if sums is None else _shape(*state_shape))
     call = back("linear_dv", ("readers", "writers"), Operands(k, q, d_out, None, d_states))
     if g is not None and states is not None:  # the initial state's gradient starts dg's running sum
         call = call._replace(scan=dataclasses.replace(call.scan, precise=True))
     tiles = _shape(*v.shape[:2], heads, v.shape[3], dtype=v.dtype)
-    results = _run(
-        call, Results(tiles, state=None if states is None else _shape(*state_shape, v.shape[3])), options
-    )
+    results = _run(call, Results(tiles, state=None if states is None else _shape(*state_shape, v.shape[3])), options)
 
     d_states, d_sums = jax.tree.map(lambda x: chunked(x, group, axis=2).sum(3), (results.state, d_sums))
     dg = None

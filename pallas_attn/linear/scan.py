@@ -96,9 +96,7 @@ def make_table(
 
     def by_chunk(x: jax.Array) -> jax.Array:
         x = jnp.repeat(x, heads // x.shape[2], 2) if x.ndim else x
-        return chunked(
-            keep(documents.real, jnp.broadcast_to(x, (*shape, heads))).swapaxes(1, 2), size, axis=2
-        )
+        return chunked(keep(documents.real, jnp.broadcast_to(x, (*shape, heads))).swapaxes(1, 2), size, axis=2)
 
     def rows(first: jax.Array | None, g: jax.Array, *factors: jax.Array) -> jax.Array:
         reader_scale, reader_extra, writer_scale, writer_extra = factors
@@ -109,9 +107,7 @@ def make_table(
         return jnp.stack([*weights, summed, reader_scale, writer_scale, reader_extra, writer_extra])
 
     first = None if documents.begin is None else firsts(documents.begin, size)
-    return jax.vmap(jax.vmap(jax.vmap(rows), in_axes=(None, *[0] * len(columns))))(
-        first, *map(by_chunk, columns)
-    )
+    return jax.vmap(jax.vmap(jax.vmap(rows), in_axes=(None, *[0] * len(columns))))(first, *map(by_chunk, columns))
 
 
 def size_of(documents: Documents, wanted: Results) -> tuple[int, int, int, int]:

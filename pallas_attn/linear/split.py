@@ -47,7 +47,7 @@ class _Parts(NamedTuple):
 
     call: Call
     table: jax.Array
-    count: int
+    number: int
     tokens: int  # in a part
 
     @staticmethod
@@ -56,10 +56,7 @@ class _Parts(NamedTuple):
         tiles = jax.tree.leaves(operands[:3])
         (batch, time), heads = tiles[0].shape[:2], max(tile.shape[2] for tile in tiles)
         size = kernels_of(scan.backend.name).chunk_size(scan, tiles[0])
-        table, chunks = (
-            make_table(scan, g, readers, writers, documents, (batch, time), size),
-            ceil_div(time, CHUNK),
-        )
+        table, chunks = (make_table(scan, g, readers, writers, documents, (batch, time), size), ceil_div(time, CHUNK))
         if documents.bounds is not None:
             return _Parts(call, table, 1, time)
         value_dim = (operands.state if operands.values is None else operands.values).shape[-1]
@@ -67,26 +64,20 @@ class _Parts(NamedTuple):
         tokens = CHUNK * ceil_div(chunks, parts)
         bounds = np.minimum(np.arange(ceil_div(time, tokens) + 1, dtype=np.int32) * tokens, chunks * CHUNK)
         if len(bounds) > 2:
-            call = call._replace(
-                documents=documents._replace(bounds=jnp.asarray(np.tile(bounds, (batch, 1))))
-            )
+            call = call._replace(documents=documents._replace(bounds=jnp.asarray(np.tile(bounds, (batch, 1)))))
         return _Parts(call, table, len(bounds) - 1, tokens)
 
     def run(self, wanted: Results, **changes: Any) -> Results:
         """`wanted` has the shapes of an unsplit call's results. The states come back with one entry a part."""
         scan, operands, _, documents, *_ = self.call
-        if self.count > 1:
-            states = jax.tree.map(
-                lambda x: x.update(shape=(x.shape[0], self.count, *x.shape[2:])), wanted[3:]
-            )
+        if self.number > 1:
+            states = jax.tree.map(lambda x: x.update(shape=(x.shape[0], self.number, *x.shape[2:])), wanted[3:])
             wanted = Results(*wanted[:3], *states)
         if wanted.reciprocals is not None:
             batch, time, heads = wanted.reciprocals.shape
             shape = batch, heads, self.table.shape[2], self.table.shape[4]
             wanted = wanted._replace(reciprocals=wanted.reciprocals.update(shape=shape))
-        results = kernels_of(scan.backend.name).scan(
-            scan, operands._replace(**changes), self.table, documents, wanted
-        )
+        results = kernels_of(scan.backend.name).scan(scan, operands._replace(**changes), self.table, documents, wanted)
         if wanted.reciprocals is None:
             return results
         return results._replace(reciprocals=unchunked(results.reciprocals, time, axis=2).swapaxes(1, 2))
@@ -98,10 +89,8 @@ class _Parts(NamedTuple):
         wanted = Results(
             state=state, sums=None if sums is None else state.update(shape=(*state.shape[:3], sums.shape[3]))
         )
-        zeros = None if sums is None else jnp.zeros((len(sums), self.count, *sums.shape[2:]), jnp.float32)
-        folding = self._replace(
-            call=self.call._replace(scan=dataclasses.replace(self.call.scan, name="linear_states"))
-        )
+        zeros = None if sums is None else jnp.zeros((len(sums), self.number, *sums.shape[2:]), jnp.float32)
+        folding = self._replace(call=self.call._replace(scan=dataclasses.replace(self.call.scan, name="linear_states")))
         return folding.run(wanted, readers=None, slopes=None, state=None, sums=zeros)[3:]
 
     def starts(self, initial: jax.Array | None, written: jax.Array) -> jax.Array:
@@ -109,17 +98,11 @@ class _Parts(NamedTuple):
         order, heads = slice(None, None, -1 if self.call.scan.reverse else 1), written.shape[2]
         chunks = self.tokens // self.table.shape[4]
         across = self.table[..., Row.ACROSS, 0]
-        across = jnp.pad(
-            across, ((0, 0), (0, 0), (0, self.count * chunks - across.shape[2])), constant_values=1
-        )
+        across = jnp.pad(across, ((0, 0), (0, 0), (0, self.number * chunks - across.shape[2])), constant_values=1)
         decays = chunked(across, chunks, axis=2).prod(-1)[..., order]
-        first = (
-            jnp.zeros_like(written[:, :1])
-            if initial is None
-            else jnp.repeat(initial, heads // initial.shape[2], 2)
-        )
+        first = jnp.zeros_like(written[:, :1]) if initial is None else jnp.repeat(initial, heads // initial.shape[2], 2)
         sources = jnp.concatenate([first, written[:, order][:, :-1]], 1)  # source p enters part p
-        part, source, between = np.indices((self.count,) * 3)
+        part, source, between = np.indices((self.number,) * 3)
         weights = jnp.where((source <= between) & (between < part), decays[:, :, None, None], 1.0).prod(-1)
         weights = jnp.tril(weights)
         weights = jnp.repeat(weights, heads // weights.shape[1], 1)
@@ -134,17 +117,13 @@ def _writing_heads(call: Call, table: jax.Array) -> int:
 
 def causal(call: Call, wanted: Results) -> Results:
     parts = _Parts.of(call)
-    if parts.count == 1:
+    if parts.number == 1:
         return parts.run(wanted)
     written = parts.written(_writing_heads(call, parts.table))
     state, sums = (
-        None if new is None else parts.starts(old, new)
-        for old, new in zip(call.operands[4:], written, strict=True)
+        None if new is None else parts.starts(old, new) for old, new in zip(call.operands[4:], written, strict=True)
     )
-    results, last = (
-        parts.run(wanted, state=state, sums=sums),
-        np.s_[:, :1] if call.scan.reverse else np.s_[:, -1:],
-    )
+    results, last = (parts.run(wanted, state=state, sums=sums), np.s_[:, :1] if call.scan.reverse else np.s_[:, -1:])
     return Results(*results[:3], *jax.tree.map(lambda x: x[last], results[3:]))
 
 
@@ -162,8 +141,6 @@ def non_causal(call: Call, wanted: Results) -> Results:
     )
     operands = call.operands._replace(writers=None, values=None, state=state, sums=sums)
     reading = _Parts.of(call._replace(operands=operands, writers=Side()))
-    shared = jax.tree.map(lambda x: jnp.repeat(x, reading.count, 1), {"state": state, "sums": sums})
+    shared = jax.tree.map(lambda x: jnp.repeat(x, reading.number, 1), {"state": state, "sums": sums})
     results = reading.run(Results(*wanted[:3]), **shared)
-    return results._replace(
-        state=None if wanted.state is None else state, sums=None if wanted.sums is None else sums
-    )
+    return results._replace(state=None if wanted.state is None else state, sums=None if wanted.sums is None else sums)

@@ -35,10 +35,7 @@ def choose(scan: Scan, tiles: jax.Array) -> Config:
     dot, width = matmul_for(scan.backend, tiles.dtype, wide=scan.precise), tiles.shape[3]
     if tiles.shape[1] <= DECODING:  # many small programs, to keep the state's loads in flight
         return Config(
-            dot,
-            DECODING,
-            64 if width <= 128 and tiles.dtype.itemsize == 2 and not scan.precise else 32,
-            Schedule(),
+            dot, DECODING, 64 if width <= 128 and tiles.dtype.itemsize == 2 and not scan.precise else 32, Schedule()
         )
     if dot.dtype == jnp.float32 or scan.precise:
         return Config(dot, 32 if width <= 128 else 16, 32, Schedule(8))
@@ -93,9 +90,7 @@ def _step(scan: Scan, dot: Matmul, weights: Weights, row: Any, tiles: Operands) 
     return results._replace(state=algebra.write(dot, weights, writers, values, state), sums=sums)
 
 
-def _kernel(
-    scan: Scan, config: Config, heads: int, inputs: tuple[Operands, Ref, Marks], results: Results
-) -> None:
+def _kernel(scan: Scan, config: Config, heads: int, inputs: tuple[Operands, Ref, Marks], results: Results) -> None:
     operands, table, marks = inputs
     _, time, _, width = jax.tree.leaves(operands[:2])[0].shape
     part, head = pl.program_id(0), pl.program_id(1)
@@ -144,10 +139,7 @@ def _kernel(
     if operands.sums is not None:
         sums = operands.sums[row, span, head_of(operands.sums.shape[2]), sum_columns]
     state, sums = lax.fori_loop(start, stop, advance, (state, sums))
-    for ref, value, place in (
-        (results.state, state, (slice(None), columns)),
-        (results.sums, sums, (sum_columns,)),
-    ):
+    for ref, value, place in ((results.state, state, (slice(None), columns)), (results.sums, sums, (sum_columns,))):
         if ref is not None:
             is_first = (lax.rem(head, heads // ref.shape[2]) == 0) & ((part == 0) | (place[-1] is columns))
             store_if(is_first, ref.at[row, span, head_of(ref.shape[2]), *place], value)

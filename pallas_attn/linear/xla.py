@@ -28,9 +28,7 @@ def _output(dot: Matmul, weights: Weights, q: jax.Array, chunk: Any, state: Any)
 
 def _written(dot: Matmul, weights: Weights, k: jax.Array, v: jax.Array, state: Any) -> Any:
     kv, k_sum = state
-    return algebra.write(dot, weights, k, v, kv), None if k_sum is None else algebra.write_sums(
-        weights, k, k_sum
-    )
+    return algebra.write(dot, weights, k, v, kv), None if k_sum is None else algebra.write_sums(weights, k, k_sum)
 
 
 def _one_key_head(options: Options, inputs: Inputs, documents: Documents) -> tuple[jax.Array, Any]:
@@ -43,10 +41,7 @@ def _one_key_head(options: Options, inputs: Inputs, documents: Documents) -> tup
         q, k = (keep(documents.real, algebra.elu_plus_one(x)) for x in (q, k))
     if not options.causal:
         weights = Weights(
-            jnp.full(len(q), options.scale, jnp.float32),
-            jnp.float32(0),
-            jnp.ones(time, jnp.float32),
-            jnp.float32(1),
+            jnp.full(len(q), options.scale, jnp.float32), jnp.float32(0), jnp.ones(time, jnp.float32), jnp.float32(1)
         )
         state = _written(dot, weights, k, v, jax.tree.map(lambda x: x[0], inputs[4:]))
         return outputs(weights, q, None, state), jax.tree.map(lambda x: x[None], state)
@@ -54,16 +49,12 @@ def _one_key_head(options: Options, inputs: Inputs, documents: Documents) -> tup
     def step(state: Any, chunk: Any) -> tuple[Any, jax.Array]:
         q, k, v, g, first = chunk
         decay = Decay.of_sums(jnp.cumsum(g), first)
-        weights = Weights(
-            options.scale * decay.from_start, options.scale * decay.between, decay.to_end, decay.across
-        )
+        weights = Weights(options.scale * decay.from_start, options.scale * decay.between, decay.to_end, decay.across)
         return _written(dot, weights, k, v, state), outputs(weights, q, (k, v), state)
 
     size, g = min(CHUNK, time), jnp.zeros(time, jnp.float32) if inputs.g is None else inputs.g
     first = None if documents.begin is None else firsts(documents.begin, size)
-    out, states = scan_chunks(
-        step, inputs[4:], (*(chunked(x, size) for x in (q, k, v, g)), first), documents.bounds
-    )
+    out, states = scan_chunks(step, inputs[4:], (*(chunked(x, size) for x in (q, k, v, g)), first), documents.bounds)
     return keep(documents.real, unchunked(out, time)), states
 
 

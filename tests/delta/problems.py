@@ -8,9 +8,7 @@ from tests.support.running import Draw, over
 chunked_implementations = over("xla", "triton", "mosaic")
 
 
-def problem(
-    time, *, batch=1, key_heads=1, heads=1, key_dim=64, value_dim=64, dtype="bfloat16", states=None, seed=0
-):
+def problem(time, *, batch=1, key_heads=1, heads=1, key_dim=64, value_dim=64, dtype="bfloat16", states=None, seed=0):
     """Unit q and k, with a mild decay. `states` is the shape between the batch and the heads of an initial state."""
     draw, dtype = Draw(seed), jnp.dtype(dtype)
     inputs = {

@@ -7,13 +7,7 @@ import pytest
 
 import pallas_attn as pa
 from tests.delta.problems import shapes
-from tests.support.compiling import (
-    TARGETS,
-    assert_mosaic_compiles_cleanly,
-    compile_for,
-    needs_mosaic,
-    with_gradients,
-)
+from tests.support.compiling import TARGETS, assert_mosaic_compiles_cleanly, compile_for, needs_mosaic, with_gradients
 from tests.support.sizes import residual_bytes
 
 pytestmark = pytest.mark.compiles
@@ -24,23 +18,13 @@ def training(implementation, inputs, full, **options):
     """Forward and backward, as (function, *args). `full` adds l2norm, packing and the final state."""
     options = {"qk_l2norm": full, "return_state": full, "implementation": implementation} | options
     ids = jax.ShapeDtypeStruct(inputs["g"].shape[:2], "int32") if full else None
-    return (
-        with_gradients(lambda inputs, ids: pa.gated_delta_rule(**inputs, segment_ids=ids, **options)),
-        inputs,
-        ids,
-    )
+    return (with_gradients(lambda inputs, ids: pa.gated_delta_rule(**inputs, segment_ids=ids, **options)), inputs, ids)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("key_dim", "value_dim", "dtype"),
-    [
-        (16, 16, "float16"),
-        (128, 128, "bfloat16"),
-        (256, 256, "bfloat16"),
-        (128, 128, "float32"),
-        (256, 256, "float32"),
-    ],
+    [(16, 16, "float16"), (128, 128, "bfloat16"), (256, 256, "bfloat16"), (128, 128, "float32"), (256, 256, "float32")],
 )
 def test_triton(target, key_dim, value_dim, dtype):
     inputs = shapes(2, 1000, 2, 4, key_dim, value_dim, dtype, state=True)
@@ -49,11 +33,7 @@ def test_triton(target, key_dim, value_dim, dtype):
 
 @pytest.mark.parametrize("precision", ["default", "highest"])
 def test_triton_precisions(precision):
-    compile_for(
-        86,
-        "triton",
-        *training("triton", shapes(1, 128, 1, 1, 128, 64, "float32"), False, precision=precision),
-    )
+    compile_for(86, "triton", *training("triton", shapes(1, 128, 1, 1, 128, 64, "float32"), False, precision=precision))
 
 
 @pytest.mark.parametrize("full", [False, True])
@@ -67,9 +47,7 @@ def test_triton_backward_of_a_real_layer_on_blackwell(full):
 def test_states(target, dtype, chunk_size):
     tokens = shapes(1, 8192, 36, 36, 256, 256, dtype)
     op = functools.partial(pa.gated_delta_states, chunk_size=chunk_size, implementation="triton")
-    compile_for(
-        target, "triton", with_gradients(lambda inputs: op(*inputs)), [tokens[name] for name in "kqvg"]
-    )
+    compile_for(target, "triton", with_gradients(lambda inputs: op(*inputs)), [tokens[name] for name in "kqvg"])
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,7 @@ def test_paired_carriers_and_blocks_with_several_jobs(monkeypatch):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_split_sequence(monkeypatch, packed):
     """One head never decays, and the other forgets within a chunk."""
-    split = pytest.importorskip(
-        "pallas_attn.delta.mosaic.split", reason="needs a newer jax", exc_type=ImportError
-    )
+    split = pytest.importorskip("pallas_attn.delta.mosaic.split", reason="needs a newer jax", exc_type=ImportError)
     counted = []
     monkeypatch.setattr(split, "count_parts", lambda *_: counted.append(3) or 3)
     time = 1000 if ON_GPU else 260

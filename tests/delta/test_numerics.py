@@ -14,30 +14,23 @@ from tests.support.running import (
     differentiate,
     on,
     over,
+    strong_gates,
     widened,
+    with_gates,
 )
 
 rule = pa.gated_delta_rule
 
 
-def with_gates(kind, dtype):
-    inputs = problem(128, dtype=dtype)
-    if kind == "spikes":
-        inputs["g"][0, [20, 90]] = [[-1e4], [-np.inf]]
-    else:
-        inputs["g"][:] = kind
-    return inputs
-
-
 @chunked_implementations
-@pytest.mark.parametrize("gates", [-1.5, -27.0, "spikes"])
+@strong_gates
 def test_strong_decay(implementation, gates):
-    assert_matches(implementation, rule, with_gates(gates, "bfloat16"))
+    assert_matches(implementation, rule, with_gates(problem(128), gates))
 
 
 @over("xla", "triton")
 def test_spikes_in_float32(implementation):
-    assert_matches(implementation, rule, with_gates("spikes", "float32"), slack=5)
+    assert_matches(implementation, rule, with_gates(problem(128, dtype="float32"), "spikes"), slack=5)
 
 
 @chunked_implementations

@@ -17,9 +17,7 @@ rule = pa.gated_delta_rule
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_config_matches_and_repeats(implementation, dim, dtype):
-    inputs = problem(
-        1000, batch=3, key_heads=12, heads=24, key_dim=dim, value_dim=dim, dtype=dtype, states=()
-    )
+    inputs = problem(1000, batch=3, key_heads=12, heads=24, key_dim=dim, value_dim=dim, dtype=dtype, states=())
     assert_matches(implementation, rule, inputs, return_state=True)
     assert_repeatable(on(implementation, rule, return_state=True), inputs)
 
@@ -43,13 +41,9 @@ def test_a_long_packed_sequence_with_few_heads(implementation, decay):
 
 
 @over("triton", "mosaic")
-@pytest.mark.parametrize(
-    ("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"]
-)
+@pytest.mark.parametrize(("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"])
 def test_the_last_row_of_a_huge_batch(implementation, batch, time):
-    assert_last_row_of_a_huge_batch(
-        on(implementation, rule), problem(time, key_dim=128, value_dim=128), batch
-    )
+    assert_last_row_of_a_huge_batch(on(implementation, rule), problem(time, key_dim=128, value_dim=128), batch)
 
 
 def test_the_default_is_a_kernel():

@@ -21,9 +21,7 @@ def test_reference_runs_each_document_alone():
     shared_out, shared_final = op(**inputs, segment_ids=IDS, initial_state=states[:, 0])
     for index, tokens in enumerate([np.r_[3:23, 25:64], np.r_[64:65], np.r_[65:115], np.r_[115:135]]):
         alone = {name: x[:, tokens] for name, x in inputs.items()}
-        pa.testing.assert_close(
-            (out[:, tokens], finals[:, index]), op(**alone, initial_state=states[:, index])
-        )
+        pa.testing.assert_close((out[:, tokens], finals[:, index]), op(**alone, initial_state=states[:, index]))
         want_out, want_final = op(**alone, initial_state=states[:, 0] * (index == 0))
         pa.testing.assert_close(shared_out[:, tokens], want_out)
     pa.testing.assert_close(shared_final, want_final)
@@ -45,9 +43,7 @@ def test_a_state_for_each_document(implementation):
 
 @over("reference", "xla", "triton", "mosaic")
 def test_padding_changes_nothing_even_if_it_is_nan(implementation):
-    assert_padding_changes_nothing(
-        on(implementation, rule, return_state=True, qk_l2norm=True), problem(70, states=())
-    )
+    assert_padding_changes_nothing(on(implementation, rule, return_state=True, qk_l2norm=True), problem(70, states=()))
 
 
 @over("reference", "xla", "triton", "mosaic")

@@ -29,9 +29,7 @@ def test_reference_is_the_formula():
         state[head] *= np.exp(g[token, head])
         state[head] += beta[token, head] * np.outer(key, v[token, head] - key @ state[head])
         out[token, head] = 3**-0.5 * q[token, head // 2] @ state[head]
-    pa.testing.assert_close(
-        rule(**inputs, return_state=True, implementation="reference"), (out[None], state[None])
-    )
+    pa.testing.assert_close(rule(**inputs, return_state=True, implementation="reference"), (out[None], state[None]))
 
 
 @chunked_implementations
@@ -57,9 +55,7 @@ def test_shapes(implementation, sizes):
 
 
 @over("xla", "triton")
-@pytest.mark.parametrize(
-    ("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)]
-)
+@pytest.mark.parametrize(("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)])
 def test_float32(implementation, key_dim, precision):
     inputs = problem(100, heads=2, key_dim=key_dim, value_dim=48, dtype="float32", states=())
     assert_matches(implementation, rule, inputs, return_state=True, precision=precision)

@@ -12,9 +12,7 @@ def problem(time, chunk_size, key_dim, value_dim, dtype, *, batch=1, heads=2, su
     draw, dtype = Draw(), jnp.dtype(dtype)
     g = draw.gates(batch, time, heads)
     if summed == "within chunks":
-        g = np.concatenate(
-            [part.cumsum(1) / 8 for part in np.split(g, range(chunk_size, time, chunk_size), 1)], 1
-        )
+        g = np.concatenate([part.cumsum(1) / 8 for part in np.split(g, range(chunk_size, time, chunk_size), 1)], 1)
     else:
         g = (12 * g).cumsum(1)  # about -1 a token
     return {
@@ -33,9 +31,7 @@ def test_reference_is_the_formula():
     for part in np.s_[0:2, 2:4, 4:5]:
         v_new.append(u[part] - w[part] @ states[-1])
         g_last = g[part][-1]
-        states.append(
-            np.exp(g_last) * states[-1] + k[part].T @ (np.exp(g_last - g[part])[:, None] * v_new[-1])
-        )
+        states.append(np.exp(g_last) * states[-1] + k[part].T @ (np.exp(g_last - g[part])[:, None] * v_new[-1]))
     want = np.stack(states[:-1])[None, :, None], np.concatenate(v_new)[None, :, None], states[-1][None, None]
     pa.testing.assert_close(pa.gated_delta_states(**inputs, chunk_size=2, implementation="reference"), want)
 
@@ -61,10 +57,7 @@ def test_matches(implementation, summed, time, chunk_size, key_dim, value_dim, d
 
 @over("xla", "triton")
 def test_none_is_a_state_of_zeros(implementation):
-    inputs, op = (
-        problem(100, 100, 16, 16, "float32"),
-        on(implementation, pa.gated_delta_states, chunk_size=100),
-    )
+    inputs, op = (problem(100, 100, 16, 16, "float32"), on(implementation, pa.gated_delta_states, chunk_size=100))
     zeros = np.zeros_like(inputs.pop("initial_state"))
     pa.testing.assert_close(op(**inputs), op(**inputs, initial_state=zeros), limit=0)
 

@@ -14,16 +14,12 @@ rule = pa.gated_delta_rule
 
 
 def assert_commutes(implementation, transform, inputs, **options):
-    got, want = (
-        differentiate(transform(on(name, rule, **options)), inputs) for name in (implementation, "reference")
-    )
+    got, want = (differentiate(transform(on(name, rule, **options)), inputs) for name in (implementation, "reference"))
     assert_results_close(got, want, "bfloat16")
 
 
 @chunked_implementations
-@pytest.mark.parametrize(
-    "mapped", [("q", "beta"), ("k", "v", "g"), ("initial_state", "segment_ids")], ids="+".join
-)
+@pytest.mark.parametrize("mapped", [("q", "beta"), ("k", "v", "g"), ("initial_state", "segment_ids")], ids="+".join)
 def test_vmap(implementation, mapped):
     inputs, other = problem(20, states=()), problem(20, states=(), seed=1)
     inputs |= {name: np.stack([inputs[name], other[name]]) for name in mapped if name in inputs}
@@ -44,9 +40,7 @@ def test_scan(implementation):
     def transform(op):
         def run(initial_state, **tokens):
             pieces = {name: x.reshape(2, 1, 20, *x.shape[2:]) for name, x in tokens.items()}
-            return jax.lax.scan(
-                lambda state, piece: op(**piece, initial_state=state)[::-1], initial_state, pieces
-            )
+            return jax.lax.scan(lambda state, piece: op(**piece, initial_state=state)[::-1], initial_state, pieces)
 
         return run
 
@@ -70,8 +64,7 @@ def test_equal_calls_outside_jit_compile_once(implementation, caplog):
 def test_forward_mode_on_xla():
     inputs, tangents = (problem(70, key_dim=8, value_dim=8, dtype="float32", seed=seed) for seed in range(2))
     got, want = (
-        jax.jvp(lambda x, n=name: rule(**x, implementation=n), [inputs], [tangents])
-        for name in ("xla", "reference")
+        jax.jvp(lambda x, n=name: rule(**x, implementation=n), [inputs], [tangents]) for name in ("xla", "reference")
     )
     pa.testing.assert_close(got, want)
 
@@ -79,9 +72,7 @@ def test_forward_mode_on_xla():
 @over("triton", "mosaic")
 def test_second_derivatives_of_kernels_point_to_xla(implementation):
     inputs = problem(8)
-    gradient = jax.grad(
-        lambda beta: on(implementation, rule)(**inputs | {"beta": beta}).astype(jnp.float32).sum()
-    )
+    gradient = jax.grad(lambda beta: on(implementation, rule)(**inputs | {"beta": beta}).astype(jnp.float32).sum())
     with pytest.raises(NotImplementedError, match="implementation='xla'"):
         jax.eval_shape(jax.grad(lambda beta: gradient(beta).sum()), inputs["beta"])
 

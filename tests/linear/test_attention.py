@@ -29,18 +29,14 @@ attention = pa.linear_attention
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("normalize", [False, True])
 def test_reference_is_the_formula(causal, normalize):
-    inputs = problem(
-        7, queries=5, key_heads=2, heads=4, key_dim=3, value_dim=2, dtype="float32", gated=causal
-    )
+    inputs = problem(7, queries=5, key_heads=2, heads=4, key_dim=3, value_dim=2, dtype="float32", gated=causal)
     q, k, v = (np.repeat(inputs[name][0], 4 // inputs[name].shape[2], 1).astype(np.float64) for name in "qkv")
     weights = 3**-0.5 * np.einsum("ihd,jhd->hij", *(np.where(x > 0, x + 1, np.exp(x)) for x in (q, k)))
     if causal:
         summed = np.repeat(inputs["g"][0], 2, 1).cumsum(0).T
         weights *= np.tril(np.exp(summed[:, 2:, None] - summed[:, None]), 2)
     want = np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True) if normalize else weights, v)
-    got = attention(
-        **inputs, causal=causal, feature_map="elu+1", normalize=normalize, implementation="reference"
-    )
+    got = attention(**inputs, causal=causal, feature_map="elu+1", normalize=normalize, implementation="reference")
     pa.testing.assert_close(got, want[None])
 
 
@@ -162,26 +158,14 @@ def test_vmap_and_checkpoint(implementation):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (
-            {"q": np.ones((1, 9, 1, 4), np.float32)},
-            ValueError,
-            "at least as many keys as queries, got 8 keys and 9",
-        ),
+        ({"q": np.ones((1, 9, 1, 4), np.float32)}, ValueError, "at least as many keys as queries, got 8 keys and 9"),
         ({"causal": False, "g": np.zeros((1, 8, 1), np.float32)}, ValueError, "g needs causal=True"),
-        (
-            {"causal": False, "segment_ids": np.ones((1, 8), np.int32)},
-            ValueError,
-            "segment_ids needs causal=True",
-        ),
+        ({"causal": False, "segment_ids": np.ones((1, 8), np.int32)}, ValueError, "segment_ids needs causal=True"),
         ({"feature_map": "relu"}, ValueError, "feature_map must be None, 'elu\\+1' or a callable"),
         ({"feature_map": jnp.sum}, ValueError, "feature_map's result must have shape"),
         ({"initial_state": np.zeros((1, 1, 4, 4), np.float32)}, TypeError, "must be a LinearState"),
         ({"normalize": True}, ValueError, "k_sum is None, and normalize=True needs it"),
-        (
-            {"initial_state": pa.LinearState(np.zeros((1, 1, 4, 4)), np.zeros((1, 1, 4)))},
-            ValueError,
-            "k_sum is given",
-        ),
+        ({"initial_state": pa.LinearState(np.zeros((1, 1, 4, 4)), np.zeros((1, 1, 4)))}, ValueError, "k_sum is given"),
     ],
 )
 def test_bad_input(change, error, message):

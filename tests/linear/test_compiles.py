@@ -5,13 +5,7 @@ import pytest
 
 import pallas_attn as pa
 from tests.linear.problems import NORMALISED, shapes
-from tests.support.compiling import (
-    TARGETS,
-    assert_mosaic_compiles_cleanly,
-    compile_for,
-    needs_mosaic,
-    with_gradients,
-)
+from tests.support.compiling import TARGETS, assert_mosaic_compiles_cleanly, compile_for, needs_mosaic, with_gradients
 
 pytestmark = pytest.mark.compiles
 
@@ -20,11 +14,7 @@ def training(implementation, inputs, **options):
     """Forward and backward, as (function, *args). With a decay come packing and the final state."""
     ids = jax.ShapeDtypeStruct(inputs["g"].shape[:2], "int32") if "g" in inputs else None
     options |= {"implementation": implementation, "return_state": "g" in inputs}
-    return (
-        with_gradients(lambda inputs, ids: pa.linear_attention(**inputs, segment_ids=ids, **options)),
-        inputs,
-        ids,
-    )
+    return (with_gradients(lambda inputs, ids: pa.linear_attention(**inputs, segment_ids=ids, **options)), inputs, ids)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -55,7 +45,5 @@ def test_mosaic(capfd, monkeypatch, sizes, options):
 
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
 def test_no_state_is_stored_for_each_chunk(implementation):
-    compiled = compile_for(
-        90, implementation, *training(implementation, shapes(8, 4096, 32, 32, 256, 256, "float16"))
-    )
+    compiled = compile_for(90, implementation, *training(implementation, shapes(8, 4096, 32, 32, 256, 256, "float16")))
     assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**30

@@ -13,7 +13,9 @@ from tests.support.running import (
     differentiate,
     on,
     over,
+    strong_gates,
     widened,
+    with_gates,
 )
 
 attention = pa.linear_attention
@@ -24,23 +26,16 @@ def shifted(inputs, name, mean, spread=1):
 
 
 @over("xla", "triton", "mosaic on a GPU")
-@pytest.mark.parametrize("gates", [-1.5, -27.0, "spikes"])
+@strong_gates
 def test_strong_decay(implementation, gates):
-    inputs = problem(128, gated=True)
-    if gates == "spikes":
-        inputs["g"][0, [20, 90]] = [[-1e4], [-np.inf]]
-    else:
-        inputs["g"][:] = gates
-    assert_matches(implementation, attention, inputs)
+    assert_matches(implementation, attention, with_gates(problem(128, gated=True), gates))
 
 
 @chunked_implementations
 def test_each_heads_gate_gradient_survives_strong_decay(implementation):
     inputs = problem(256 if ON_GPU else 128, key_heads=3, heads=3, gated=True, states=())
     inputs["g"] += np.float32([-5, -10, -20])
-    assert_each_heads_gate_gradient(
-        inputs, *assert_matches(implementation, attention, inputs, return_state=True)
-    )
+    assert_each_heads_gate_gradient(inputs, *assert_matches(implementation, attention, inputs, return_state=True))
 
 
 @over("xla", "triton")
@@ -92,9 +87,7 @@ def test_the_feature_map_at_its_extremes(implementation, entries):
 
 @over("reference", "xla", "triton")
 def test_the_feature_maps_slope_at_0_is_1(implementation):
-    inputs = {
-        name: np.full((1, 1, 1, 1), value, np.float32) for name, value in zip("qkv", (0, 0, 1), strict=True)
-    }
+    inputs = {name: np.full((1, 1, 1, 1), value, np.float32) for name, value in zip("qkv", (0, 0, 1), strict=True)}
     _, gradients = differentiate(on(implementation, attention, feature_map="elu+1"), inputs, inputs["v"])
     pa.testing.assert_close(gradients, dict.fromkeys("qkv", inputs["v"]))
 

@@ -32,13 +32,9 @@ def test_a_long_sequence_with_few_heads(implementation):
 
 
 @over("triton", "mosaic")
-@pytest.mark.parametrize(
-    ("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"]
-)
+@pytest.mark.parametrize(("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"])
 def test_the_last_row_of_a_huge_batch(implementation, batch, time):
-    assert_last_row_of_a_huge_batch(
-        on(implementation, attention), problem(time, key_dim=128, value_dim=128), batch
-    )
+    assert_last_row_of_a_huge_batch(on(implementation, attention), problem(time, key_dim=128, value_dim=128), batch)
 
 
 def training_on_l1(implementation):
@@ -46,9 +42,7 @@ def training_on_l1(implementation):
     inputs = jax.jit(CASES["L1"].inputs)()
     d_out = jax.random.normal(jax.random.key(7), inputs["v"].shape, jnp.float16)
     cotangents = d_out, pa.LinearState(jnp.zeros((8, 32, 256, 256)))
-    (out, state), gradients = differentiate(
-        on(implementation, attention, return_state=True), inputs, cotangents
-    )
+    (out, state), gradients = differentiate(on(implementation, attention, return_state=True), inputs, cotangents)
     return inputs, cotangents, (out, state.kv, *(gradients[name] for name in "qkv"))
 
 
@@ -56,9 +50,7 @@ def assert_close_on_the_gpu(got, want):
     """`assert_close` takes one head of each row, as it works on the host. The RMS over everything is taken here."""
     for got_one, want_one in zip(got, want, strict=True):
         difference = got_one.astype(jnp.float32) - want_one.astype(jnp.float32)
-        assert jnp.linalg.norm(difference.ravel()) <= 2e-3 * jnp.linalg.norm(
-            want_one.astype(jnp.float32).ravel()
-        )
+        assert jnp.linalg.norm(difference.ravel()) <= 2e-3 * jnp.linalg.norm(want_one.astype(jnp.float32).ravel())
         head = jnp.s_[:, :, -1] if got_one.shape[1] == 4096 else jnp.s_[:, -1]
         pa.testing.assert_close(got_one[head], want_one[head], dtype="float16")
 
@@ -69,18 +61,14 @@ def test_l1_against_the_scan(implementation):
     for row in range(8):
         one = jax.tree.map(lambda x, row=row: x[row : row + 1].astype(jnp.float32), (inputs, cotangents))
         (out, state), gradients = differentiate(on("reference", attention, return_state=True), *one)
-        assert_close_on_the_gpu(
-            [x[row : row + 1] for x in got], (out, state.kv, *(gradients[name] for name in "qkv"))
-        )
+        assert_close_on_the_gpu([x[row : row + 1] for x in got], (out, state.kv, *(gradients[name] for name in "qkv")))
 
 
 def test_l1_against_fla():
     fla = pytest.importorskip("fla.ops.linear_attn", reason="needs fla-core")
     import torch
 
-    inputs, (d_out, _), got = jax.block_until_ready(
-        training_on_l1(pa.explain(attention, **problem(80)).chosen)
-    )
+    inputs, (d_out, _), got = jax.block_until_ready(training_on_l1(pa.explain(attention, **problem(80)).chosen))
     leaves = [torch.from_dlpack(inputs[name]).requires_grad_() for name in "qkv"]
     out, state = fla.chunk_linear_attn(*leaves, normalize=False, output_final_state=True)
     want = out, state, *torch.autograd.grad(out, leaves, torch.from_dlpack(d_out))

@@ -20,9 +20,7 @@ def test_one_state_a_row(implementation):
 def test_a_state_for_each_document(implementation):
     ids = ids_from([(1, 66), (0, 2), (2, 4)])
     inputs = problem(72, gated=True, states=(3,), sums=True)
-    assert_matches(
-        implementation, attention, inputs, segment_ids=ids, max_segments=3, return_state=True, **NORMALISED
-    )
+    assert_matches(implementation, attention, inputs, segment_ids=ids, max_segments=3, return_state=True, **NORMALISED)
 
 
 @over("reference", "xla", "triton", "mosaic")

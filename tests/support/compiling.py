@@ -19,9 +19,7 @@ TARGETS = {
 }
 
 
-needs_mosaic = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later"
-)
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +66,7 @@ def _absent_device(target):
         block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
         device_memory_size: {80 << 30} l2_cache_size: {40 << 20} memory_bandwidth: {2 * 10**12}
       }}"""
-    return topologies.get_topology_desc(
-        f"sm_{target}", "cuda", target_config=description, topology="1x1x1"
-    ).devices[0]
+    return topologies.get_topology_desc(f"sm_{target}", "cuda", target_config=description, topology="1x1x1").devices[0]
 
 
 def compile_for(target, backend, function, *args):
@@ -86,9 +82,7 @@ def compile_for(target, backend, function, *args):
     assert {name for name, count in kernels_in(lowered).items() if count} == {backend}
     device = _absent_device(target)
     options = get_compile_options(1, 1, env_options_overrides={"xla_gpu_autotune_level": 0})
-    return device.client.compile(
-        ir.Module.parse(lowered.as_text(), make_ir_context()), DeviceList((device,)), options
-    )
+    return device.client.compile(ir.Module.parse(lowered.as_text(), make_ir_context()), DeviceList((device,)), options)
 
 
 def assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args):

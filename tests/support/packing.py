@@ -30,14 +30,10 @@ def assert_padding_changes_nothing(op, inputs):
 
 def assert_any_packing_matches(implementation, op, inputs, **options):
     """Outputs and states of 160 float32 tokens, under seeded packings of up to 7 runs."""
-    got, want = (
-        jax.jit(on(name, op, return_state=True, **options)) for name in (implementation, "reference")
-    )
+    got, want = (jax.jit(on(name, op, return_state=True, **options)) for name in (implementation, "reference"))
 
     @hypothesis.settings(max_examples=30)
-    @hypothesis.given(
-        st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1, 2, 31, 63, 64, 65])), max_size=7)
-    )
+    @hypothesis.given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1, 2, 31, 63, 64, 65])), max_size=7))
     def check(runs):
         ids = ids_from([*runs, (0, 160)])[:, :160]
         pa.testing.assert_close(got(**inputs, segment_ids=ids), want(**inputs, segment_ids=ids))

@@ -58,6 +58,18 @@ class Draw:
         return -0.1 * np.logaddexp(0, self.normal(*shape))
 
 
+strong_gates = pytest.mark.parametrize("gates", [-1.5, -27.0, "spikes"])
+
+
+def with_gates(inputs, gates):
+    """One value everywhere, or two huge gates among mild ones."""
+    if gates == "spikes":
+        inputs["g"][0, [20, 90]] = [[-1e4], [-np.inf]]
+    else:
+        inputs["g"][:] = gates
+    return inputs
+
+
 def ids_from(*rows):
     """Segment ids from each row's (id, length) runs."""
     return np.array([[id_ for id_, length in row for _ in range(length)] for row in rows], np.int32)
@@ -126,8 +138,6 @@ def assert_matches(implementation, op, inputs, *, slack=1, cotangents=None, **op
 
 def assert_each_heads_gate_gradient(inputs, got, want):
     """A head that decays fast has a tiny dg, which the error over all heads would not see."""
-    for g, dg, wanted in zip(
-        *(np.asarray(x)[0].T for x in (inputs["g"], got[1]["g"], want[1]["g"])), strict=True
-    ):
+    for g, dg, wanted in zip(*(np.asarray(x)[0].T for x in (inputs["g"], got[1]["g"], want[1]["g"])), strict=True):
         assert measure(dg, wanted).rms < 2e-2
         assert g @ dg == pytest.approx(g @ wanted, rel=2e-2, abs=0)

@@ -96,17 +96,13 @@ class Decay(NamedTuple):
 
     def from_start(self) -> jax.Array:
         decay = jnp.exp2(load_vector(self.summed))
-        return (
-            decay if self.marks is None else jnp.where(load_vector(self.marks.at[Mark.FIRST]) < 0, decay, 0.0)
-        )
+        return decay if self.marks is None else jnp.where(load_vector(self.marks.at[Mark.FIRST]) < 0, decay, 0.0)
 
     def to_end(self) -> jax.Array:
         decay = jnp.exp2(self.summed[CHUNK - 1] - load_vector(self.summed))
         if self.marks is None:
             return decay
-        return jnp.where(
-            load_vector(self.marks.at[Mark.FIRST]) == self.marks[Mark.FIRST, CHUNK - 1], decay, 0.0
-        )
+        return jnp.where(load_vector(self.marks.at[Mark.FIRST]) == self.marks[Mark.FIRST, CHUNK - 1], decay, 0.0)
 
     def across(self) -> jax.Array:
         decay = jnp.exp2(self.summed[CHUNK - 1])

@@ -77,9 +77,7 @@ def take_roles(*roles: Role) -> None:
         @pl.when((warpgroup >= first) & (warpgroup < first + role.warpgroups))
         def _(role: Role = role) -> None:
             if count > 2:  # two warpgroups have all the registers that a thread can address
-                plgpu.set_max_registers(
-                    role.registers, action="increase" if role.registers > at_launch else "decrease"
-                )
+                plgpu.set_max_registers(role.registers, action="increase" if role.registers > at_launch else "decrease")
             role.run()
             plgpu.wait_smem_to_gmem(0)
 
@@ -106,7 +104,7 @@ def block(index: Any, size: int = WIDTH) -> pl.Slice:
 
 def tiles(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the form that wgmma reads."""
-    transforms = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)
+    transforms = plgpu.TilingTransform((8, WIDTH)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -121,9 +119,7 @@ def transposed(ref: Ref) -> Ref:
 
 def indices(columns: int = WIDTH) -> tuple[jax.Array, jax.Array]:
     """The row and the column of each entry of a tile."""
-    row, column = (
-        plgpu.broadcasted_iota(jnp.int32, (WIDTH, columns), axis, layout=TILE) for axis in range(2)
-    )
+    row, column = (plgpu.broadcasted_iota(jnp.int32, (WIDTH, columns), axis, layout=TILE) for axis in range(2))
     return row, column
 
 

@@ -68,9 +68,7 @@ class Carrier(NamedTuple):
     vector: Ref  # its own columns of the sums if it holds them, else the scorer's notes
     history: Ref  # where to leave the rounded state, if it is kept
     send_history: Callable[[], None]
-    emit: Callable[
-        ..., None
-    ]  # takes [64 values, CHUNK] `tiles` and `second`, after the step's last ordinary read
+    emit: Callable[..., None]  # takes [64 values, CHUNK] `tiles` and `second`, after the step's last ordinary read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +77,7 @@ class Recurrence:
 
     name: str
     step: Callable[[jax.Array, Stage, Carrier], jax.Array]  # the next state
-    scores: Callable[[Stage, Scorer], jax.Array | None] | None = None  # P, if the scan has queries and keys
+    scores: Callable[[Stage, Scorer], Any] | None = None  # P, if the scan has queries and keys
     precise_scores: bool = False  # P comes as `two_parts`
     reverse: bool = False
     feature_map: Callable[[jax.Array], jax.Array] | None = None  # first rewrites the queries and the keys
@@ -93,9 +91,7 @@ def read_state(state: jax.Array, carrier: Carrier, *reads: tuple[Ref, Ref], part
     `parts(block, dtype)` gives the terms that stand for a block of the state. By default that is its rounding.
     """
     key_dim, dtype = state.shape[1], reads[0][1].dtype
-    width = (
-        key_dim if key_dim <= 128 and parts is None else WIDTH
-    )  # the registers that are left for rounded copies
+    width = key_dim if key_dim <= 128 and parts is None else WIDTH  # the registers that are left for rounded copies
     for start in range(0, key_dim, width):
         if start:
             plgpu.wgmma_wait(0)

@@ -10,7 +10,7 @@ All that depends on the state is then wgmma's left operand, and never passes thr
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -98,13 +98,9 @@ def _scores(job: _Job, buffers: _Buffers, step: jax.Array) -> list[Ref]:
 
 def _load(job: _Job, arrays: Stage, results: Results, buffers: _Buffers) -> None:
     def by_carrier(step: jax.Array, stage: Stage, *pair: Ref) -> list[tuple[Ref, Ref]]:
-        present = [
-            both for both in zip(pair, (stage.values, stage.second), strict=True) if both[0] is not None
-        ]
+        present = [both for both in zip(pair, (stage.values, stage.second), strict=True) if both[0] is not None]
         carriers = range(job.carriers)
-        return [
-            (job.tokens(ref, step, job.columns(c)), buffer.at[c]) for ref, buffer in present for c in carriers
-        ]
+        return [(job.tokens(ref, step, job.columns(c)), buffer.at[c]) for ref, buffer in present for c in carriers]
 
     def retire(step: jax.Array) -> None:
         plgpu.barrier_wait(buffers.released.at[job.slot(step)])
@@ -140,18 +136,14 @@ def _clear_padding(arrays: Stage, stage: Stage, carriers: Iterable[Any], *wide: 
 
 
 @contextlib.contextmanager
-def _holding_sums(
-    job: _Job, initial: Ref, final: Ref, blocks: Iterable[tuple[Ref, pl.Slice]]
-) -> Iterator[None]:
+def _holding_sums(job: _Job, initial: Ref, final: Ref, blocks: Iterable[tuple[Ref, pl.Slice]]) -> Iterator[None]:
     """Keeps each (buffer, columns) of the key sum in shared memory, from a scan's start to its end."""
     for buffer, columns in blocks:
         idioms.store_plain(buffer, idioms.load_vector(job.of_span(initial).at[columns]))
     plgpu.commit_smem()
     yield
     for buffer, columns in blocks if final is not None else ():
-        store = functools.partial(
-            idioms.store_plain, job.of_span(final).at[columns], idioms.load_vector(buffer)
-        )
+        store = functools.partial(idioms.store_plain, job.of_span(final).at[columns], idioms.load_vector(buffer))
         pl.when(job.leads_group(final) & (job.recurrence.sums_follow_values | (job.part == 0)))(store)
 
 
@@ -174,11 +166,7 @@ def _score(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
             scores = job.recurrence.scores(stage, Scorer(buffers.sums, _at(buffers.notes, slot)))
         if buffers.scores is not None:
             dtype = buffers.scores.dtype
-            terms = (
-                idioms.two_parts(scores, dtype)
-                if job.recurrence.precise_scores
-                else [idioms.narrow(scores, dtype)]
-            )
+            terms = idioms.two_parts(scores, dtype) if job.recurrence.precise_scores else [idioms.narrow(scores, dtype)]
             if waits_for_slot:
                 wait_for_release(step - slots)
             for buffer, term in zip(_scores(job, buffers, step), terms, strict=True):
@@ -193,7 +181,9 @@ def _score(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
         pl.loop(job.steps - slots, job.steps)(wait_for_release)
 
 
-def _map_features(job: _Job, arrays: Stage, stage: Stage, carrier: jax.Array) -> None:
+def _map_features(
+    job: _Job, feature_map: Callable[[jax.Array], jax.Array], arrays: Stage, stage: Stage, carrier: jax.Array
+) -> None:
     """The carriers share this work, which would make the scorer the slowest warpgroup by far."""
 
     def rewrite(ref: Ref) -> None:
@@ -201,7 +191,7 @@ def _map_features(job: _Job, arrays: Stage, stage: Stage, carrier: jax.Array) ->
             zero_padding(stage.marks, ref)
         for index in range(ref.shape[1] // WIDTH):
             tile = ref.at[:, block(index)]
-            tile[...] = idioms.narrow(job.recurrence.feature_map(idioms.load_tile(tile)), tile.dtype)
+            tile[...] = idioms.narrow(feature_map(idioms.load_tile(tile)), tile.dtype)
 
     _clear_padding(arrays, stage, [carrier])
     for index, ref in enumerate(jax.tree.leaves(stage[:2], idioms.is_ref)):
@@ -227,9 +217,7 @@ def _step(
 
     def emit(*tiles: jax.Array) -> None:
         scores()  # the scorer must be done with the stage too
-        for result, buffer, tile in zip(
-            (results.tiles, results.second), (own.values, own.second), tiles, strict=False
-        ):
+        for result, buffer, tile in zip((results.tiles, results.second), (own.values, own.second), tiles, strict=False):
             if result is not None:
                 transposed(buffer)[...] = tile.astype(buffer.dtype)
         if history is not None:
@@ -238,7 +226,7 @@ def _step(
 
     plgpu.barrier_wait(buffers.loaded.at[slot])
     if job.recurrence.feature_map is not None:
-        _map_features(job, arrays, stage, carrier)
+        _map_features(job, job.recurrence.feature_map, arrays, stage, carrier)
         plgpu.barrier_arrive(buffers.mapped.at[slot])
         plgpu.barrier_wait(buffers.mapped.at[slot])
     elif stage.marks is not None:
@@ -258,18 +246,14 @@ def _carry(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
     if spans.initial is None:
         state = idioms.zeros(_wide(arrays).shape[3])
     else:
-        state = plgpu.load(
-            transposed(job.of_span(spans.initial).at[:, columns]), layout=stored, optimized=False
-        )
+        state = plgpu.load(transposed(job.of_span(spans.initial).at[:, columns]), layout=stored, optimized=False)
     sums = [(buffers.sums.at[carrier], columns)] if job.recurrence.sums_follow_values else []
     with _holding_sums(job, spans.sums, results.sums, sums):
         step = functools.partial(_step, job, arrays, results, buffers)
         state = lax.fori_loop(0, job.steps, step, plgpu.layout_cast(state, TILE))
     if results.final is not None:
         final = transposed(job.of_span(results.final).at[:, columns])
-        pl.when(job.leads_group(results.final))(
-            lambda: idioms.store_plain(final, plgpu.layout_cast(state, stored))
-        )
+        pl.when(job.leads_group(results.final))(lambda: idioms.store_plain(final, plgpu.layout_cast(state, stored)))
 
 
 def _wide(arrays: Stage) -> Ref:
@@ -295,9 +279,7 @@ def _kernel(
     start, stop = 0, ceil_div(_wide(arrays).shape[1], CHUNK)
     if spans.limits is not None:
         start, stop = (spans.limits[row, span, head, end] for end in range(2))
-    job = _Job(
-        recurrence, shape.heads, carriers, buffers.loaded.shape[0], row, span, head, part, start, stop - start
-    )
+    job = _Job(recurrence, shape.heads, carriers, buffers.loaded.shape[0], row, span, head, part, start, stop - start)
     carrying, scoring, loading = (208, 72, 24) if carriers == 2 else (256, 168, 72)
     scorer = Role(functools.partial(_score, job, arrays, spans, results, buffers), scoring)
     idioms.take_roles(
@@ -324,9 +306,7 @@ def _buffers(
         table=idioms.vectors(stages, arrays.table.shape[3]),
         marks=None if arrays.marks is None else idioms.vectors(stages, arrays.marks.shape[2]),
     )
-    copies = len(jax.tree.leaves(arrays)) + (carriers - 1) * len(
-        jax.tree.leaves((arrays.values, arrays.second))
-    )
+    copies = len(jax.tree.leaves(arrays)) + (carriers - 1) * len(jax.tree.leaves((arrays.values, arrays.second)))
     sum_blocks = carriers if recurrence.sums_follow_values else key_dim // WIDTH
     return _Buffers(
         slots,
@@ -358,9 +338,7 @@ def scan(
     choices = (_buffers(recurrence, arrays, spans, results, carriers, stages) for stages in (4, 3, 2))
     kernel, buffers = functools.partial(_kernel, recurrence, shape, carriers), next(filter(_fits, choices))
     blocks, warpgroups = slices // carriers, carriers + _has_scorer(recurrence, arrays) + 1
-    return idioms.launch(
-        kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend
-    )
+    return idioms.launch(kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend)
 
 
 def limits_of(bounds: jax.Array, heads: int) -> jax.Array:

@@ -49,9 +49,7 @@ def _results(arrays: Stage, shape: Shape, *, history: bool, final: bool) -> Resu
     values, key_dim = arrays.values, arrays.keys.shape[3]
     return Results(
         jax.ShapeDtypeStruct(values.shape, values.dtype),
-        jax.ShapeDtypeStruct((*arrays.table.shape[:3], shape.value_dim, key_dim), values.dtype)
-        if history
-        else None,
+        jax.ShapeDtypeStruct((*arrays.table.shape[:3], shape.value_dim, key_dim), values.dtype) if history else None,
         jax.ShapeDtypeStruct((*shape[:3], key_dim, shape.value_dim), jnp.float32) if final else None,
     )
 
@@ -64,9 +62,7 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Any
         parts = split.split(arrays, initial, shape, options.backend)
         initial = parts.starts
     results = _results(arrays, shape, history=False, final=options.return_state)
-    out, _, final, *_ = scan(
-        steps.outputs(options), arrays, Spans(limits, initial), shape, results, options.backend
-    )
+    out, _, final, *_ = scan(steps.outputs(options), arrays, Spans(limits, initial), shape, results, options.backend)
     if parts is not None and final is not None:
         final = final[:, -1:]
     return (resize(out, {1: inputs.v.shape[1]}), final), Saved(solved, marks, parts)
@@ -79,10 +75,7 @@ def backward(inputs: Inputs, documents: Documents, saved: Saved, cotangents: Any
     onwards, back = Stage(None, k, v, *solved, marks), Stage(q, k, d_out, *solved, marks)
     retreat = steps.state_gradients(options)
     if parts is not None:
-        initial, d_final = (
-            parts.starts,
-            split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend),
-        )
+        initial, d_final = (parts.starts, split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend))
 
     results = _results(onwards, shape, history=True, final=False)
     residuals, states, *_ = scan(steps.residuals(), onwards, Spans(limits, initial), shape, results, backend)

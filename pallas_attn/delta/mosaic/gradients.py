@@ -144,9 +144,7 @@ def _load(config: Config, arrays: tuple[Slices, Head], buffers: Buffers, job: Jo
 
     def load_slice(index: int) -> None:
         slot, stage = _slot(config, buffers, job, index)
-        pl.when(job.step * config.slices + index >= STAGES)(
-            lambda: plgpu.barrier_wait(buffers.slice_released.at[slot])
-        )
+        pl.when(job.step * config.slices + index >= STAGES)(lambda: plgpu.barrier_wait(buffers.slice_released.at[slot]))
         tokens = job.row, block(job.chunk), job.head, block(index)
         state = job.row, job.head, job.chunk, block(index), keys
         for array, place, buffer in zip(slices, [tokens] * 3 + [state] * 2, stage, strict=True):
@@ -223,16 +221,12 @@ def _pairs(config: Config, results: Results, buffers: Buffers, job: Job) -> None
     buffers.pair_logs[...] = (by_pair * strength).astype(jnp.bfloat16)
     plgpu.commit_smem()
     # dg_t sums the pairs with j < t <= i. The product sums over j < t, with t in rows; nothing cancels.
-    before = idioms.product(
-        narrow(jnp.where(idioms.triangle(operator.gt), 1.0, 0.0), jnp.bfloat16), buffers.pair_logs
-    )
+    before = idioms.product(narrow(jnp.where(idioms.triangle(operator.gt), 1.0, 0.0), jnp.bfloat16), buffers.pair_logs)
     plgpu.barrier_wait(buffers.shares_ready)
     query_reads, key_reads, writes, states = map(per_column, buffers.shares)
     dg = (
         jnp.where(
-            idioms.triangle(operator.le),
-            before + (query_reads + key_reads),
-            writes * per_column(table.at[Row.BETA]),
+            idioms.triangle(operator.le), before + (query_reads + key_reads), writes * per_column(table.at[Row.BETA])
         )
         + states
     )
@@ -248,14 +242,7 @@ def _wait_for_head(buffers: Buffers) -> None:
 
 
 def _finish(
-    config: Config,
-    buffers: Buffers,
-    job: Job,
-    gradient: jax.Array,
-    x: Ref,
-    norm: Row,
-    total: Ref,
-    result: Ref,
+    config: Config, buffers: Buffers, job: Job, gradient: jax.Array, x: Ref, norm: Row, total: Ref, result: Ref
 ) -> None:
     """Adds one head's dq or dk to its group's total, and stores that after the last head."""
     columns = gradient.shape[1]
@@ -272,9 +259,7 @@ def _finish(
     @pl.when(job.member == config.members - 1)
     def _() -> None:
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(
-            total, result.at[job.row, block(job.chunk), job.group, block(job.key_block, columns)]
-        )
+        plgpu.copy_smem_to_gmem(total, result.at[job.row, block(job.chunk), job.group, block(job.key_block, columns)])
 
 
 def _queries(config: Config, results: Results, buffers: Buffers, job: Job) -> None:
@@ -366,9 +351,7 @@ def gradients(slices: Slices, head: Head, options: Options) -> Results:
     blocks = min(options.backend.device.cores, math.prod(items))
     config = Config(options, items, members, slices.dv.shape[3] // WIDTH, blocks)
     tokens = jax.ShapeDtypeStruct((batch, time, heads // members, key_dim), head.k.dtype)
-    results = Results(
-        tokens, tokens, jax.ShapeDtypeStruct((items[3], batch, heads, chunks, 2, CHUNK), jnp.float32)
-    )
+    results = Results(tokens, tokens, jax.ShapeDtypeStruct((items[3], batch, heads, chunks, 2, CHUNK), jnp.float32))
     kernel, buffers = functools.partial(_kernel, config), _buffers(head, columns)
     dq, dk, gates = idioms.launch(
         kernel, "delta_gradients", (slices, head), results, buffers, blocks, 4, options.backend

@@ -50,9 +50,7 @@ def _inverse_norm(squares: jax.Array, marks: Ref) -> jax.Array:
     return norm if marks is None else jnp.where(load_vector(marks.at[Mark.REAL]) > 0, norm, 0.0)
 
 
-def _fill_table(
-    scale: float, operands: Operands, table: Ref, gram: jax.Array, query_squares: jax.Array | None
-) -> None:
+def _fill_table(scale: float, operands: Operands, table: Ref, gram: jax.Array, query_squares: jax.Array | None) -> None:
     def put(row: Row, vector: jax.Array) -> None:
         idioms.store_plain(table.at[row], vector)
 
@@ -107,11 +105,7 @@ def _between_neighbours(rounded: jax.Array, level: int) -> jax.Array:
         if level < 4:
             return strip * factor(i >> 4 == start >> 4) * factor(neighbours(i & 15, j, level))
         is_left = (start >> level) % 2 == 0
-        return (
-            strip * factor(i >> level == (start >> level) + 1)
-            if is_left
-            else idioms.zeros(16).astype(jnp.float16)
-        )
+        return strip * factor(i >> level == (start >> level) + 1) if is_left else idioms.zeros(16).astype(jnp.float16)
 
     return jnp.concatenate([masked(start) for start in range(0, CHUNK, 16)], 1)
 
@@ -193,6 +187,4 @@ def solve(q: jax.Array, k: jax.Array, gates: jax.Array, marks: jax.Array | None,
     )
     blocks = min(options.backend.device.cores, pl.cdiv(math.prod(places), warpgroups))
     kernel = functools.partial(_kernel, options, blocks)
-    return idioms.launch(
-        kernel, "delta_solve", operands, results, buffers, blocks, warpgroups, options.backend
-    )
+    return idioms.launch(kernel, "delta_solve", operands, results, buffers, blocks, warpgroups, options.backend)

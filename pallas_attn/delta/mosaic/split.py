@@ -52,11 +52,12 @@ def _remembered(table: jax.Array, limits: np.ndarray, *, reverse: bool) -> tuple
     """Each part's limits, cut to the chunks that its last state remembers, and whether that is all of it."""
     log_across = jnp.maximum(jnp.log(table[:, None, :, :, Row.ACROSS, 0]), -1e4)
     log_across = jnp.where(log_across < 1e4, log_across, 1e4)  # NaN and overflow must reach the result
-    start, stop, chunk = limits[..., :1], limits[..., 1:], np.arange(table.shape[2])
+    start, stop = jnp.split(limits, 2, axis=-1)
+    chunk = jnp.arange(table.shape[2], dtype=jnp.int32)
     inside = (chunk >= start) & (chunk < stop)
     # The decay of a chunk and of all that the scan meets after it.
     onwards = lax.cumsum(jnp.where(inside, log_across, 0.0), axis=3, reverse=not reverse)
-    # One decayed stretch is not enough where gates are positive: all that is dropped must be forgotten.
+    # Gates may be positive, so the cut is at the furthest chunk that still matters.
     matters = inside & (onwards > FORGOTTEN)
     if reverse:
         stop = jnp.minimum(jnp.where(matters, chunk + 2, start + 1).max(-1, keepdims=True), stop)
@@ -66,9 +67,7 @@ def _remembered(table: jax.Array, limits: np.ndarray, *, reverse: bool) -> tuple
     return jnp.concatenate(jnp.broadcast_arrays(start, stop), -1), is_whole
 
 
-def _final_states(
-    recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, backend: Backend
-) -> jax.Array:
+def _final_states(recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, backend: Backend) -> jax.Array:
     final = jax.ShapeDtypeStruct((*shape[:3], arrays.keys.shape[3], shape.value_dim), jnp.float32)
     return scan(recurrence, arrays, spans, shape, Results(final=final), backend).final
 
@@ -97,15 +96,8 @@ def split(arrays: Stage, initial: jax.Array | None, shape: Shape, backend: Backe
 
 
 def gradient_starts(
-    recurrence: Recurrence,
-    arrays: Stage,
-    maps: jax.Array,
-    d_final: jax.Array | None,
-    shape: Shape,
-    backend: Backend,
+    recurrence: Recurrence, arrays: Stage, maps: jax.Array, d_final: jax.Array | None, shape: Shape, backend: Backend
 ) -> jax.Array:
     """The gradient of the state that leaves each part."""
     remembered, _ = _remembered(arrays.table, limits_of_parts(shape, arrays.table.shape[2]), reverse=True)
-    return _chain(
-        maps, _final_states(recurrence, arrays, Spans(remembered), shape, backend), d_final, reverse=True
-    )
+    return _chain(maps, _final_states(recurrence, arrays, Spans(remembered), shape, backend), d_final, reverse=True)

@@ -25,10 +25,7 @@ def _scores(options: Options, stage: Stage, scorer: Scorer) -> jax.Array:
     scores = idioms.product(stage.queries, transposed(stage.keys))
     weight = options.scale * per_column(table.at[Row.BETA])
     if options.l2norm:
-        scores, weight = (
-            scores * per_row(table.at[Row.QUERY_NORM]),
-            weight * per_column(table.at[Row.KEY_NORM]),
-        )
+        scores, weight = (scores * per_row(table.at[Row.QUERY_NORM]), weight * per_column(table.at[Row.KEY_NORM]))
     return jnp.where(visible(stage.marks), scores * weight * Decay(table.at[Row.SUMMED], None).between(), 0.0)
 
 
@@ -79,9 +76,7 @@ def _residual_step(state: jax.Array, stage: Stage, carrier: Carrier) -> jax.Arra
         return _values(stage) - _scaled(finished(key_reads), stage, Row.READ_KEY)
 
     errors = idioms.with_accumulators(read, CHUNK).astype(dtype)
-    residuals, state = idioms.product_beside(
-        errors, transposed(stage.inverse), lambda: _decayed(state, stage)
-    )
+    residuals, state = idioms.product_beside(errors, transposed(stage.inverse), lambda: _decayed(state, stage))
 
     def write(state: Ref) -> None:
         plgpu.wgmma(state, _scaled(residuals, stage, Row.WRITE).astype(dtype), stage.keys)
@@ -102,9 +97,7 @@ def _gradient_step(d_state: jax.Array, stage: Stage, carrier: Carrier) -> jax.Ar
 
     d_out, d_residuals = idioms.with_accumulators(read, CHUNK, CHUNK)
     # dV = T^T dW
-    dv, d_state = idioms.product_beside(
-        d_residuals.astype(dtype), stage.inverse, lambda: _decayed(d_state, stage)
-    )
+    dv, d_state = idioms.product_beside(d_residuals.astype(dtype), stage.inverse, lambda: _decayed(d_state, stage))
 
     def write(d_state: Ref) -> None:
         # dS = across * dS' + Q^T (scale * from_start * dO) - K^T (from_start * dV)
@@ -127,6 +120,4 @@ def residuals() -> Recurrence:
 
 def state_gradients(options: Options) -> Recurrence:
     """dS in reverse, which takes dO for its values and emits dV."""
-    return Recurrence(
-        "delta_state_gradients", _gradient_step, functools.partial(_scores, options), reverse=True
-    )
+    return Recurrence("delta_state_gradients", _gradient_step, functools.partial(_scores, options), reverse=True)

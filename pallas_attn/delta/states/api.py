@@ -26,11 +26,7 @@ def gated_delta_states(
     implementation: str | None = None,
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
-) -> tuple[
-    Float[Array, "batch chunks heads K V"],
-    Float[Array, "batch time heads V"],
-    Float[Array, "batch heads K V"],
-]:
+) -> tuple[Float[Array, "batch chunks heads K V"], Float[Array, "batch time heads V"], Float[Array, "batch heads K V"]]:
     """The delta rule's recurrence between chunks, alone.
 
     For each chunk: `v_new = u - w S`; `S = exp(g_last) S + k^T (exp(g_last - g) v_new)`.

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import ceil_div, chunked, power_of_two, unchunked
 from pallas_attn.common.matmul import Matmul, matmul_for
@@ -56,9 +55,7 @@ def _kernel(config: Config, operands: tuple[Inputs, Ref], results: Results) -> N
             valid = None if is_whole else start + lax.iota(jnp.int32, config.rows) < end
             k, w = (load_rows(ref.at[row, tokens, head], valid) for ref in inputs[:2])
             u = load_rows(inputs.u.at[row, tokens, head, columns], valid)
-            to_end = pltriton.load(
-                inputs.to_end.at[row, tokens, head], mask=valid, other=None if is_whole else 0
-            )
+            to_end = load_rows(inputs.to_end.at[row, tokens, head], valid)
             tile, added = (write_gradient if reverse else write)(config.dot, k, w, u, to_end, rounded)
             store_rows(results.tiles.at[row, tokens, head, columns], tile, valid)
             return total + added

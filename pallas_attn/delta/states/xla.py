@@ -20,9 +20,7 @@ def _one_head(options: Options, tokens: Any, across: jax.Array, state: jax.Array
         v_new, written = write(matmul_for(options.backend, dtype), k, w, u, to_end, state)
         return across * state + written, (state.astype(dtype), v_new.astype(dtype))
 
-    final, (states, v_new) = lax.scan(
-        advance, state, (*(chunked(x, options.chunk_size) for x in tokens), across)
-    )
+    final, (states, v_new) = lax.scan(advance, state, (*(chunked(x, options.chunk_size) for x in tokens), across))
     return states, unchunked(v_new, time), final
 
 

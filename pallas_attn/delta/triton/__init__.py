@@ -20,15 +20,10 @@ def folds_l2norm(k: jax.Array) -> bool:
     return False
 
 
-def _prepare(
-    inputs: Inputs, documents: Documents, options: Options
-) -> tuple[configs.Config, Any, scan.Operands]:
+def _prepare(inputs: Inputs, documents: Documents, options: Options) -> tuple[configs.Config, Any, scan.Operands]:
     q, k, v, g, beta, states = inputs
     config = configs.choose(k, v, options.scale, options.backend)
-    marks, gates = (
-        Marks.of(documents, config.chunk),
-        (head_major(g, config.chunk), head_major(beta, config.chunk)),
-    )
+    marks, gates = (Marks.of(documents, config.chunk), (head_major(g, config.chunk), head_major(beta, config.chunk)))
     return config, gates, scan.Operands(q, k, v, solve.solve(q, k, *gates, marks, config), marks, states)
 
 
@@ -42,16 +37,11 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Any
 def backward(inputs: Inputs, documents: Documents, saved: None, cotangents: Any, options: Options) -> Inputs:
     # The barrier keeps XLA from sharing the forward pass's solve, whose results would then be held until now.
     inputs, (d_out, d_final) = jax.lax.optimization_barrier((inputs, cotangents))
-    config, gates, operands = _prepare(inputs, documents, options)
+    config, (g, beta), operands = _prepare(inputs, documents, options)
     residuals, states, _ = scan.scan(scan.recompute, operands, config, history=True, final=False)
     operands = operands._replace(values=d_out, initial=d_final)
-    dv, d_states, d_initial = scan.scan(
-        retreat, operands, config, history=True, final=inputs.states is not None
-    )
+    dv, d_states, d_initial = scan.scan(retreat, operands, config, history=True, final=inputs.states is not None)
     dq, dk, dg, d_beta = gradients.gradients(
-        gradients.Operands(
-            inputs.q, inputs.k, residuals, dv, d_out, states, d_states, *gates, operands.marks
-        ),
-        config,
+        gradients.Operands(inputs.q, inputs.k, residuals, dv, d_out, states, d_states, g, beta, operands.marks), config
     )
     return Inputs(dq, dk, dv, dg, d_beta, d_initial)

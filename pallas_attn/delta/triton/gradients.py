@@ -69,8 +69,6 @@ def gradients(operands: Operands, config: Config) -> tuple[jax.Array, jax.Array,
     shares = jax.ShapeDtypeStruct((key_blocks, batch, heads, whole_time), jnp.float32)
     kernel, grid = functools.partial(_kernel, config), (heads * key_blocks, whole_time // config.chunk, batch)
     results = tiles, tiles, shares, shares
-    dq, dk, *gates = launch(
-        kernel, "delta_gradients", operands, results, grid, config.gradient, config.backend
-    )
+    dq, dk, *gates = launch(kernel, "delta_gradients", operands, results, grid, config.gradient, config.backend)
     dg, d_beta = (share.sum(0).swapaxes(1, 2)[:, :time] for share in gates)
     return sum_groups(dq, key_heads), sum_groups(dk, key_heads), dg, d_beta

@@ -16,9 +16,7 @@ from pallas_attn.delta.chunk import Solved
 from pallas_attn.delta.triton.config import Config
 
 # (dot, solved, q, k, values, state, scale) -> (the tile to store, the next state)
-Step = Callable[
-    [Matmul, Solved, jax.Array, jax.Array, jax.Array, jax.Array, float], tuple[jax.Array, jax.Array]
-]
+Step = Callable[[Matmul, Solved, jax.Array, jax.Array, jax.Array, jax.Array, float], tuple[jax.Array, jax.Array]]
 
 
 def recompute(

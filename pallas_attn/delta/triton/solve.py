@@ -35,6 +35,4 @@ def solve(q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, marks: Mark
     vector = jax.ShapeDtypeStruct((*places, config.chunk), jnp.float32)
     results = tile, tile, vector, vector, jax.ShapeDtypeStruct(places, jnp.float32)
     kernel, grid = functools.partial(_kernel, config), (heads, chunks, batch)
-    return Solved(
-        *launch(kernel, "delta_solve", (q, k, g, beta, marks), results, grid, Schedule(), config.backend)
-    )
+    return Solved(*launch(kernel, "delta_solve", (q, k, g, beta, marks), results, grid, Schedule(), config.backend))

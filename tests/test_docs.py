@@ -1,0 +1,32 @@
+"""The manual's examples and the self-check run."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{index}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example(code):
+    exec(code, {})
+
+
+def test_the_self_check_passes_every_op():
+    report = subprocess.run([sys.executable, "-m", "pallas_attn"], cwd=ROOT, capture_output=True, text=True, check=True)
+    passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic) .* ok$", report.stdout, re.MULTILINE)
+    assert passed == ["gated_delta_rule", "gated_delta_states", "linear_attention"]
+
+
+def test_importing_loads_no_kernel_back_end():
+    code = "import sys, pallas_attn; print([name for name in sys.modules if 'experimental.pallas' in name])"
+    report = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert (report.stdout, report.stderr) == ("[]\n", "")
