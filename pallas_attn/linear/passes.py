@@ -57,10 +57,8 @@ def _whole(results: Results | Saved) -> jax.Array:
 
 def forward(inputs: Inputs, documents: Documents, options: Options, saving: bool = True) -> tuple[Any, Saved | None]:
     q, k, v, g, states, sums = inputs
-    scan, tiles = (
-        _scan("linear_out", inputs, options, "readers", "writers"),
-        _shape(*q.shape[:3], v.shape[3], dtype=v.dtype),
-    )
+    scan = _scan("linear_out", inputs, options, "readers", "writers")
+    tiles = _shape(*q.shape[:3], v.shape[3], dtype=v.dtype)
     wanted, saving = Results(tiles), saving and options.normalize
     if g is None and documents.real is None and not options.elu:
         scan = dataclasses.replace(scan, weighs_writes=False)
@@ -71,9 +69,8 @@ def forward(inputs: Inputs, documents: Documents, options: Options, saving: bool
     if options.return_state:
         state = len(k), documents.spans, *k.shape[2:]
         wanted = wanted._replace(state=_shape(*state, v.shape[3]), sums=_shape(*state) if options.normalize else None)
-    results = _run(
-        Call(scan, Operands(q, k, v, None, states, sums), g, documents, Side(options.scale)), wanted, options
-    )
+    call = Call(scan, Operands(q, k, v, None, states, sums), g, documents, Side(options.scale))
+    results = _run(call, wanted, options)
     return (results.out, results[3:]), Saved(*results[:3]) if saving else None
 
 
@@ -118,10 +115,8 @@ def _gate_gradient(entering: jax.Array, opened: jax.Array, closed: jax.Array, do
     reads closed.
     """
     batch, time, _ = opened.shape
-    token, steps = (
-        jnp.arange(time, dtype=jnp.int32)[None],
-        jnp.pad((opened - closed)[:, :-1], ((0, 0), (1, 0), (0, 0))),
-    )
+    token = jnp.arange(time, dtype=jnp.int32)[None]
+    steps = jnp.pad((opened - closed)[:, :-1], ((0, 0), (1, 0), (0, 0)))
     if documents.bounds is not None:
         owner = jnp.sum(token[..., None] >= documents.bounds[:, None, 1:-1], -1, dtype=jnp.int32)
         begins = token == jnp.take_along_axis(documents.bounds, owner, 1)
@@ -138,6 +133,8 @@ def _gate_gradient(entering: jax.Array, opened: jax.Array, closed: jax.Array, do
 
 def backward(inputs: Inputs, documents: Documents, saved: Saved | None, cotangents: Any, options: Options) -> Inputs:
     (q, k, v, g, states, sums), (d_out, d_final) = inputs, cotangents
+    # XLA would skip a caller's cast to 16 bits where we widen again. Terms that cancel must see what the kernels see.
+    q, k, v, d_out = lax.optimization_barrier((q, k, v, d_out))
     heads, key_heads = q.shape[2], k.shape[2]
     state_shape, group = (len(k), documents.spans, heads, k.shape[3]), heads // key_heads
     queries = Side(options.scale)

@@ -23,11 +23,11 @@ def training(implementation, inputs, full, **options):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("key_dim", "value_dim", "dtype"),
-    [(16, 16, "float16"), (128, 128, "bfloat16"), (256, 256, "bfloat16"), (128, 128, "float32"), (256, 256, "float32")],
+    ("batch", "dim", "dtype"),
+    [(1, 128, "float16"), (32, 128, "bfloat16"), (1, 256, "bfloat16"), (1, 128, "float32"), (1, 256, "float32")],
 )
-def test_triton(target, key_dim, value_dim, dtype):
-    inputs = shapes(2, 1000, 2, 4, key_dim, value_dim, dtype, state=True)
+def test_triton(target, batch, dim, dtype):
+    inputs = shapes(batch, 1000, 2, 4, dim, dim, dtype, state=True)
     compile_for(target, "triton", *training("triton", inputs, full=True))
 
 

@@ -20,11 +20,17 @@ def training(implementation, inputs, **options):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("sizes", "options"),
-    [((256, 128, "float16"), {}), ((256, 128, "bfloat16", True), NORMALISED), ((256, 128, "float32"), {})],
+    [
+        ((1000, 8, 16, 128, 128), {}),
+        ((1000, 8, 16, 256, 128, "float16"), {}),
+        ((1000, 8, 16, 128, 32, "bfloat16", True), NORMALISED),
+        ((1000, 8, 16, 256, 32, "float32"), {}),
+        ((1, 8, 16, 128, 128), {}),
+    ],
     ids=str,
 )
 def test_triton(target, sizes, options):
-    compile_for(target, "triton", *training("triton", shapes(8, 1000, 8, 16, *sizes), **options))
+    compile_for(target, "triton", *training("triton", shapes(8, *sizes), **options))
 
 
 @pytest.mark.parametrize(

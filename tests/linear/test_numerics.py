@@ -1,5 +1,7 @@
 """Ranges and cancellations on which linear attention goes wrong."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -8,8 +10,10 @@ from tests.linear.problems import NORMALISED, chunked_implementations, problem
 from tests.support.compiling import targeting
 from tests.support.running import (
     ON_GPU,
+    Draw,
     assert_each_heads_gate_gradient,
     assert_matches,
+    assert_results_close,
     differentiate,
     on,
     over,
@@ -70,6 +74,21 @@ def test_small_keys_do_not_spoil_dq(implementation):
     inputs = problem(128)
     shifted(inputs, "k", 0, spread=0.08)
     assert_matches(implementation, attention, inputs, **NORMALISED)
+
+
+@over("triton", "mosaic on a GPU")
+def test_casts_inside_jit_do_not_spoil_what_cancels(implementation):
+    inputs = problem(512, dtype="float32", gated=True)
+    inputs["v"] += 4
+    cotangent = Draw(3).normal(*inputs["v"].shape)
+
+    def in_bfloat16(name, rounding):
+        op = on(name, attention, **NORMALISED)
+        return lambda g, **tokens: op(**jax.tree.map(rounding, tokens), g=g)
+
+    got = differentiate(in_bfloat16(implementation, lambda x: x.astype(jnp.bfloat16)), inputs, cotangent)
+    want = differentiate(in_bfloat16("reference", lambda x: jax.lax.reduce_precision(x, 8, 7)), inputs, cotangent)
+    assert_results_close(got, want, "bfloat16")
 
 
 @chunked_implementations
