@@ -83,6 +83,8 @@ def close_paths(paths: jax.Array, dot: Matmul) -> jax.Array:
     it stays bounded; the powers in (I + L)(I + L^2)... do not, and cancel badly when keys are alike.
     """
     i, j = indices(*paths.shape)
+    # The sum starts from what the products see. Else alike keys leave the same rounding error in every entry.
+    paths = dot.round(paths).astype(jnp.float32)
     for level in range(len(paths).bit_length() - 1):
         paths += dot(keep(neighbours(i, j, level), paths), paths)
     return paths

@@ -36,7 +36,7 @@ def test_spikes_in_float32(implementation):
 @chunked_implementations
 def test_gates_of_either_sign(implementation):
     is_slow = implementation == "mosaic" and not ON_GPU
-    inputs, draw = problem(256 if is_slow else 1024, key_heads=2, heads=2, states=()), Draw(1)
+    inputs, draw = problem(256 if is_slow else 1024, key_heads=2, heads=2, states=()), Draw(2)  # outputs reach 1e24
     inputs |= {name: draw.normal(*inputs[name].shape) for name in ("g", "beta")}
     got = differentiate(on(implementation, rule, qk_l2norm=True), inputs)
     want = differentiate(on("reference", rule, qk_l2norm=True), widened(inputs))

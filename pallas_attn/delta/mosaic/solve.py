@@ -112,9 +112,11 @@ def _between_neighbours(rounded: jax.Array, level: int) -> jax.Array:
 
 def _close_paths(paths: jax.Array, buffer: Ref) -> jax.Array:
     """`chunk.close_paths`. Its operands are float16: bfloat16 would double the output's error."""
+    rounded = lax.optimization_barrier(narrow(paths, jnp.float16))
+    paths = rounded.astype(jnp.float32)
     for level in range(CHUNK.bit_length() - 1):
-        rounded = paths.astype(jnp.float16) if level else narrow(paths, jnp.float16)
         if level:
+            rounded = paths.astype(jnp.float16)
             plgpu.commit_smem()
         buffer[...] = rounded
         plgpu.commit_smem()
