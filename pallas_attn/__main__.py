@@ -53,7 +53,8 @@ def _check(op: Callable[..., Any], inputs: dict[str, Any]) -> bool:
     pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
     error = np.max([errors.measure(*pair).rms for pair in pairs])
     faults = [fault for pair in pairs if (fault := errors.mismatch(*pair, _LIMIT))]
-    chosen, verdict = pallas_attn.explain(op, **inputs).chosen, f"FAILED: {faults[0]}" if faults else "ok"
+    chosen = pallas_attn.explain(op, **inputs).chosen
+    verdict = f"FAILED: {faults[0]}" if faults else "ok"
     print(f"{op.__name__:<22}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
     return not faults
 

@@ -74,7 +74,8 @@ def gated_delta_rule(
             "initial_state", initial_state, batch, max_segments, heads=heads, K=key_dim, V=value_dim
         )
     scale = checks.scale(scale, key_dim)
-    qk_l2norm, return_state = checks.flag("qk_l2norm", qk_l2norm), checks.flag("return_state", return_state)
+    qk_l2norm = checks.flag("qk_l2norm", qk_l2norm)
+    return_state = checks.flag("return_state", return_state)
 
     order = {
         "mosaic": dispatch.mosaic_refusal(v.dtype, key_dim, value_dim),

@@ -17,7 +17,8 @@ def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tupl
         return elu_plus_one(x) if options.elu else x.astype(jnp.float32)
 
     def read(state: Any, q: jax.Array) -> jax.Array:
-        (kv, k_sum), q = jax.tree.map(lambda x: jnp.repeat(x, group, 0), state), options.scale * features(q)
+        kv, k_sum = jax.tree.map(lambda x: jnp.repeat(x, group, 0), state)
+        q = options.scale * features(q)
         out = jnp.sum(q[:, :, None] * kv, 1)
         if k_sum is None:
             return out

@@ -6,6 +6,7 @@ gives each part its true start.
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ class _Parts(NamedTuple):
         tiles = jax.tree.leaves(operands[:3])
         (batch, time), heads = tiles[0].shape[:2], max(tile.shape[2] for tile in tiles)
         size = kernels_of(scan.backend.name).chunk_size(scan, tiles[0])
-        table, chunks = (make_table(scan, g, readers, writers, documents, (batch, time), size), ceil_div(time, CHUNK))
+        table = make_table(scan, g, readers, writers, documents, (batch, time), size)
+        chunks = ceil_div(time, CHUNK)
         if documents.bounds is not None:
             return _Parts(call, table, 1, time)
         value_dim = (operands.state if operands.values is None else operands.values).shape[-1]
@@ -82,16 +84,17 @@ class _Parts(NamedTuple):
             return results
         return results._replace(reciprocals=unchunked(results.reciprocals, time, axis=2).swapaxes(1, 2))
 
-    def written(self, heads: int) -> tuple[Any, Any]:
-        """B for each part, as (state, sums)."""
-        writers, values, sums = self.call.operands.writers, self.call.operands.values, self.call.operands.sums
+    def written(self) -> Results:
+        """B for each part. Query heads that would write the same state are scanned once."""
+        _, writers, values, _, initial, sums = self.call.operands
+        heads = max(self.table.shape[1], *(x.shape[2] for x in (writers, values, initial, sums) if x is not None))
         state = jax.ShapeDtypeStruct((len(values), 1, heads, writers.shape[3], values.shape[3]), jnp.float32)
         wanted = Results(
             state=state, sums=None if sums is None else state.update(shape=(*state.shape[:3], sums.shape[3]))
         )
         zeros = None if sums is None else jnp.zeros((len(sums), self.number, *sums.shape[2:]), jnp.float32)
         folding = self._replace(call=self.call._replace(scan=dataclasses.replace(self.call.scan, name="linear_states")))
-        return folding.run(wanted, readers=None, slopes=None, state=None, sums=zeros)[3:]
+        return folding.run(wanted, readers=None, slopes=None, state=None, sums=zeros)
 
     def starts(self, initial: jax.Array | None, written: jax.Array) -> jax.Array:
         """The state that enters each part: sum over earlier parts p of (the decay between) * B_p."""
@@ -109,38 +112,33 @@ class _Parts(NamedTuple):
         return jnp.einsum("bhps,bsh...->bph...", weights, sources, precision="highest")[:, order]
 
 
-def _writing_heads(call: Call, table: jax.Array) -> int:
-    operands = call.operands
-    states = [x.shape[2] for x in (operands.state, operands.sums) if x is not None]
-    return max(operands.writers.shape[2], operands.values.shape[2], table.shape[1], *states)
+def _combined(combine: Callable[[Any, jax.Array], jax.Array], call: Call, written: Results) -> dict[str, Any]:
+    """`combine(initial, written)` for the state, and for the sums if there are any."""
+    names = [name for name in ("state", "sums") if getattr(written, name) is not None]
+    return {name: combine(getattr(call.operands, name), getattr(written, name)) for name in names}
 
 
 def causal(call: Call, wanted: Results) -> Results:
     parts = _Parts.of(call)
     if parts.number == 1:
         return parts.run(wanted)
-    written = parts.written(_writing_heads(call, parts.table))
-    state, sums = (
-        None if new is None else parts.starts(old, new) for old, new in zip(call.operands[4:], written, strict=True)
-    )
-    results, last = (parts.run(wanted, state=state, sums=sums), np.s_[:, :1] if call.scan.reverse else np.s_[:, -1:])
+    written = parts.written()
+    results = parts.run(wanted, **_combined(parts.starts, call, written))
+    last = np.s_[:, :1] if call.scan.reverse else np.s_[:, -1:]
     return Results(*results[:3], *jax.tree.map(lambda x: x[last], results[3:]))
 
 
 def non_causal(call: Call, wanted: Results) -> Results:
     """All writers, and then all readers."""
     writing = _Parts.of(call._replace(operands=call.operands._replace(readers=None), readers=Side()))
-    written = writing.written(_writing_heads(call, writing.table))
+    written = writing.written()
 
     def total(initial: jax.Array | None, new: jax.Array) -> jax.Array:
         new = new.sum(1, keepdims=True)
         return new if initial is None else new + jnp.repeat(initial, new.shape[2] // initial.shape[2], 2)
 
-    state, sums = (
-        None if new is None else total(old, new) for old, new in zip(call.operands[4:], written, strict=True)
-    )
-    operands = call.operands._replace(writers=None, values=None, state=state, sums=sums)
+    final = _combined(total, call, written)
+    operands = call.operands._replace(writers=None, values=None, **final)
     reading = _Parts.of(call._replace(operands=operands, writers=Side()))
-    shared = jax.tree.map(lambda x: jnp.repeat(x, reading.number, 1), {"state": state, "sums": sums})
-    results = reading.run(Results(*wanted[:3]), **shared)
-    return results._replace(state=None if wanted.state is None else state, sums=None if wanted.sums is None else sums)
+    results = reading.run(Results(*wanted[:3]), **jax.tree.map(lambda x: jnp.repeat(x, reading.number, 1), final))
+    return results._replace(**{name: x for name, x in final.items() if getattr(wanted, name) is not None})

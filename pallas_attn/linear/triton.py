@@ -149,9 +149,7 @@ def scan(scan: Scan, operands: Operands, table: jax.Array, documents: Documents,
     batch, spans, heads, value_dim = size_of(documents, wanted)
     config = choose(scan, jax.tree.leaves(operands[:2])[0])
     config = dataclasses.replace(config, columns=min(config.columns, value_dim))
-    kernel, inputs = (
-        functools.partial(_kernel, scan, config, heads),
-        (operands, table, Marks.of(documents, config.chunk)),
-    )
+    kernel = functools.partial(_kernel, scan, config, heads)
+    inputs = (operands, table, Marks.of(documents, config.chunk))
     grid = value_dim // config.columns, heads, batch * spans
     return launch(kernel, scan.name, inputs, wanted, grid, config.schedule, scan.backend)

@@ -57,7 +57,8 @@ def test_matches(implementation, summed, time, chunk_size, key_dim, value_dim, d
 
 @over("xla", "triton")
 def test_none_is_a_state_of_zeros(implementation):
-    inputs, op = (problem(100, 100, 16, 16, "float32"), on(implementation, pa.gated_delta_states, chunk_size=100))
+    inputs = problem(100, 100, 16, 16, "float32")
+    op = on(implementation, pa.gated_delta_states, chunk_size=100)
     zeros = np.zeros_like(inputs.pop("initial_state"))
     pa.testing.assert_close(op(**inputs), op(**inputs, initial_state=zeros), limit=0)
 

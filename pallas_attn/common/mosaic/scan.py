@@ -336,7 +336,8 @@ def scan(
     can_pair = shape.value_dim % (2 * WIDTH) == 0 and key_dim <= recurrence.widest_paired_state
     carriers = 2 if can_pair and slices > backend.device.cores else 1
     choices = (_buffers(recurrence, arrays, spans, results, carriers, stages) for stages in (4, 3, 2))
-    kernel, buffers = functools.partial(_kernel, recurrence, shape, carriers), next(filter(_fits, choices))
+    kernel = functools.partial(_kernel, recurrence, shape, carriers)
+    buffers = next(filter(_fits, choices))
     blocks, warpgroups = slices // carriers, carriers + _has_scorer(recurrence, arrays) + 1
     return idioms.launch(kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend)
 

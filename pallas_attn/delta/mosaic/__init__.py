@@ -70,12 +70,15 @@ def forward(inputs: Inputs, documents: Documents, options: Options) -> tuple[Any
 
 def backward(inputs: Inputs, documents: Documents, saved: Saved, cotangents: Any, options: Options) -> Inputs:
     (solved, marks, parts), (d_out, d_final), backend = saved, cotangents, options.backend
-    (q, k, v, d_out), initial, time = map(whole_tiles, (*inputs[:3], d_out)), inputs.states, inputs.v.shape[1]
+    q, k, v, d_out = map(whole_tiles, (*inputs[:3], d_out))
+    initial = inputs.states
+    time = inputs.v.shape[1]
     shape, limits = _plan(v, documents, options)
     onwards, back = Stage(None, k, v, *solved, marks), Stage(q, k, d_out, *solved, marks)
     retreat = steps.state_gradients(options)
     if parts is not None:
-        initial, d_final = (parts.starts, split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend))
+        initial = parts.starts
+        d_final = split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend)
 
     results = _results(onwards, shape, history=True, final=False)
     residuals, states, *_ = scan(steps.residuals(), onwards, Spans(limits, initial), shape, results, backend)

@@ -128,7 +128,8 @@ class Config:
 
         @pl.loop(0, idioms.share_of(math.prod(self.items), worker, self.blocks) * self.members)
         def _(step: jax.Array) -> None:
-            item, member = worker + lax.div(step, self.members) * self.blocks, lax.rem(step, self.members)
+            item = worker + lax.div(step, self.members) * self.blocks
+            member = lax.rem(step, self.members)
             row, chunk, group, key_block = idioms.unravel(item, *self.items)
             body(Job(step, row, chunk, group, member, key_block, group * self.members + member))
 
@@ -198,16 +199,12 @@ def _pairs(config: Config, results: Results, buffers: Buffers, job: Job) -> None
 
     by_query, by_key = by_query * config.options.scale, -by_key
     if config.options.l2norm:
-        by_query, by_key = (
-            by_query * per_column(table.at[Row.QUERY_NORM]),
-            by_key * per_column(table.at[Row.KEY_NORM]),
-        )
+        by_query = by_query * per_column(table.at[Row.QUERY_NORM])
+        by_key = by_key * per_column(table.at[Row.KEY_NORM])
     decay = Decay(table.at[Row.SUMMED], marks).between(readers_in_rows=False)
     seen = visible(marks, readers_in_rows=False)
-    by_query, by_key = (
-        jnp.where(seen, by_query * decay, 0.0),
-        jnp.where(seen & idioms.triangle(operator.lt), by_key * decay, 0.0),
-    )
+    by_query = jnp.where(seen, by_query * decay, 0.0)
+    by_key = jnp.where(seen & idioms.triangle(operator.lt), by_key * decay, 0.0)
     key_norm = load_vector(table.at[Row.KEY_NORM])
     strength = spread(load_vector(table.at[Row.BETA]) * key_norm)
     buffers.query_weights[...] = narrow(by_query * strength, k.dtype)

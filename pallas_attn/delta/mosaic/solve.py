@@ -84,7 +84,8 @@ def _first_paths(options: Options, operands: Operands, table: Ref) -> jax.Array:
     _fill_table(options.scale, operands, table, gram, query_squares)
     weight, seen = -per_column(table.at[Row.BETA]), visible(operands.marks, strictly=True)
     if options.l2norm:
-        gram, weight = gram * per_row(table.at[Row.KEY_NORM]), weight * per_column(table.at[Row.KEY_NORM])
+        gram = gram * per_row(table.at[Row.KEY_NORM])
+        weight = weight * per_column(table.at[Row.KEY_NORM])
     if operands.marks is not None:
         seen &= weight != 0  # a padded key may be NaN
     return jnp.where(seen, gram * weight, 0.0)

@@ -25,7 +25,8 @@ def _scores(options: Options, stage: Stage, scorer: Scorer) -> jax.Array:
     scores = idioms.product(stage.queries, transposed(stage.keys))
     weight = options.scale * per_column(table.at[Row.BETA])
     if options.l2norm:
-        scores, weight = (scores * per_row(table.at[Row.QUERY_NORM]), weight * per_column(table.at[Row.KEY_NORM]))
+        scores = scores * per_row(table.at[Row.QUERY_NORM])
+        weight = weight * per_column(table.at[Row.KEY_NORM])
     return jnp.where(visible(stage.marks), scores * weight * Decay(table.at[Row.SUMMED], None).between(), 0.0)
 
 

@@ -23,7 +23,8 @@ def folds_l2norm(k: jax.Array) -> bool:
 def _prepare(inputs: Inputs, documents: Documents, options: Options) -> tuple[configs.Config, Any, scan.Operands]:
     q, k, v, g, beta, states = inputs
     config = configs.choose(k, v, options.scale, options.backend)
-    marks, gates = (Marks.of(documents, config.chunk), (head_major(g, config.chunk), head_major(beta, config.chunk)))
+    marks = Marks.of(documents, config.chunk)
+    gates = (head_major(g, config.chunk), head_major(beta, config.chunk))
     return config, gates, scan.Operands(q, k, v, solve.solve(q, k, *gates, marks, config), marks, states)
 
 

@@ -67,7 +67,8 @@ def gradients(operands: Operands, config: Config) -> tuple[jax.Array, jax.Array,
     key_blocks = key_dim // config.gradient_keys
     tiles = jax.ShapeDtypeStruct((batch, time, heads, key_dim), operands.k.dtype)
     shares = jax.ShapeDtypeStruct((key_blocks, batch, heads, whole_time), jnp.float32)
-    kernel, grid = functools.partial(_kernel, config), (heads * key_blocks, whole_time // config.chunk, batch)
+    kernel = functools.partial(_kernel, config)
+    grid = (heads * key_blocks, whole_time // config.chunk, batch)
     results = tiles, tiles, shares, shares
     dq, dk, *gates = launch(kernel, "delta_gradients", operands, results, grid, config.gradient, config.backend)
     dg, d_beta = (share.sum(0).swapaxes(1, 2)[:, :time] for share in gates)
