@@ -75,7 +75,7 @@ class Delta(Case):
         draw, gates = Draw(self), (self.batch, self.time, self.many)
         inputs = {name: draw.tokens(self.few, self.key_dim, unit=True) for name in "qk"}
         inputs["v"] = draw.tokens(self.many, self.value_dim)
-        inputs["g"] = jax.nn.log_sigmoid(draw.normal(*gates)) / 16 * self.decays
+        inputs["g"] = jax.nn.log_sigmoid(draw.normal(*gates)) / 16 * float(self.decays)
         inputs["beta"] = jax.nn.sigmoid(draw.normal(*gates))
         if self.packed:
             inputs["initial_state"] = draw.normal(self.batch, self.many, self.key_dim, self.value_dim)

@@ -122,9 +122,9 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
-    figures = {}
+    figures, profiler = {}, timing.profile_torch if isinstance(contender, InTorch) else timing.profile_jax
     for which in contender.problem.passes:
         error = contender.problem.check(which, contender.run(which, 1))
-        figures[which] = timing.measure(functools.partial(contender.run, which))
+        figures[which] = timing.measure(functools.partial(contender.run, which), profiler)
         figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
     return figures

@@ -1,17 +1,40 @@
-"""One clock for every library: the time that the GPU spends in a call's kernels and copies."""
+"""One measure for every library: the time that the GPU spends in a call's kernels and copies, as CUPTI reports it."""
 
 import collections
 import pathlib
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
 CALLS = 10
+# Runs some work, and gives the name and the microseconds of all that it did on the GPU.
+Profiler = Callable[[Callable[[], object]], list[tuple[str, float]]]
 
 
-def measure(call_and_wait: Callable[[int], object]) -> dict:
+def profile_jax(work: Callable[[], object]) -> list[tuple[str, float]]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = options.host_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            work()
+        profile = jax.profiler.ProfileData.from_file(str(next(pathlib.Path(folder).rglob("*.xplane.pb"))))
+    lines = [line for plane in profile.planes if plane.name.startswith("/device:GPU") for line in plane.lines]
+    streams = [line for line in lines if line.name.startswith("Stream")]
+    return [(event.name, event.duration_ns / 1e3) for stream in streams for event in stream.events]
+
+
+def profile_torch(work: Callable[[], object]) -> list[tuple[str, float]]:
+    import torch.profiler
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    return [(event.key, event.device_time_total) for event in profile.key_averages() if event.device_time_total]
+
+
+def measure(call_and_wait: Callable[[int], object], profiler: Profiler) -> dict[str, Any]:
     """Microseconds for one call: `time` summed over its `kernels`, and the `wall` clock of queued calls."""
     call_and_wait(3)
     start = time.perf_counter()
@@ -19,16 +42,8 @@ def measure(call_and_wait: Callable[[int], object]) -> dict:
     wall = (time.perf_counter() - start) / (2 * CALLS) * 1e6
 
     kernels: dict[str, float] = collections.defaultdict(float)
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = options.host_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            call_and_wait(CALLS)
-        profile = jax.profiler.ProfileData.from_file(str(next(pathlib.Path(folder).rglob("*.xplane.pb"))))
-    for plane in profile.planes:
-        for line in plane.lines if plane.name.startswith("/device:GPU") else ():
-            for event in line.events if line.name.startswith("Stream") else ():
-                kernels[event.name[:60]] += event.duration_ns / CALLS / 1e3
+    for name, microseconds in profiler(lambda: call_and_wait(CALLS)):
+        kernels[name[:60]] += microseconds / CALLS
     if not kernels:
         raise RuntimeError("The profiler saw no GPU activity: is CUPTI installed, and no other profiler running?")
     shares = {name: round(share, 1) for name, share in sorted(kernels.items(), key=lambda item: -item[1])}
