@@ -9,13 +9,19 @@ from pallas_attn.common.segments import segment_ids_from_cu_seqlens
 from pallas_attn.delta.api import gated_delta_rule
 from pallas_attn.delta.states.api import gated_delta_states
 from pallas_attn.linear.api import LinearState, linear_attention
+from pallas_attn.softmax.api import flash_attention
+from pallas_attn.softmax.jax_nn import dot_product_attention
+from pallas_attn.softmax.merge import merge_attention
 
 __all__ = [
     "LinearState",
+    "dot_product_attention",
     "explain",
+    "flash_attention",
     "gated_delta_rule",
     "gated_delta_states",
     "linear_attention",
+    "merge_attention",
     "segment_ids_from_cu_seqlens",
     "testing",
 ]

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+LOG2_E = 1.4426950408889634  # exp(x) = exp2(x * LOG2_E), and GPUs have an instruction for exp2
+
 
 def ceil_div(size: Any, step: int) -> Any:
     return (size + step - 1) // step
@@ -54,11 +56,25 @@ def keep(mask: jax.Array | None, array: jax.Array, other: float = 0.0) -> jax.Ar
     return jnp.where(mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim)), array, other)
 
 
+def reciprocal(divisor: jax.Array) -> jax.Array:
+    """1 / divisor, and 0 where the divisor is 0."""
+    return keep(divisor != 0, 1 / keep(divisor != 0, divisor, 1.0))
+
+
 def sum_groups(array: jax.Array, heads: int) -> jax.Array:
     """Sums consecutive heads of [batch, time, heads * group, dim] in float32."""
     if array.shape[2] == heads:
         return array
     return chunked(array, array.shape[2] // heads, axis=2).sum(3, dtype=jnp.float32).astype(array.dtype)
+
+
+def unravel(index: jax.Array, *sizes: int) -> list[jax.Array]:
+    """The coordinates of a flat index. The last one runs fastest."""
+    coordinates = []
+    for size in reversed(sizes[1:]):
+        index, coordinate = lax.div(index, size), lax.rem(index, size)
+        coordinates.append(coordinate)
+    return [index, *reversed(coordinates)]
 
 
 def indices(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:

@@ -30,6 +30,16 @@ def shaped(name: str, value: Any, **axes: int | None) -> jax.Array:
     return array
 
 
+def broadcasting(name: str, value: Any, **axes: int) -> jax.Array:
+    """`value` with as many axes as are given, to whose sizes it broadcasts."""
+    array = as_array(name, value)
+    pairs = zip(reversed(array.shape), reversed(axes.values()), strict=False)
+    if array.ndim > len(axes) or any(got not in (1, size) for got, size in pairs):
+        wanted = ", ".join(f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} must broadcast to [{wanted}], got {list(array.shape)}")
+    return jnp.expand_dims(array, range(len(axes) - array.ndim))
+
+
 def floating(name: str, value: Any, **axes: int | None) -> jax.Array:
     """An operand of the matmuls, which keeps its dtype."""
     array = shaped(name, value, **axes)

@@ -49,6 +49,11 @@ def launch(
     return call(inputs)[0]
 
 
+def has_large_shared_memory(backend: Backend) -> bool:
+    """A block has at least 163 KiB on sm_80, sm_90 and sm_100, and 99 KiB on sm_86, sm_89 and sm_120."""
+    return backend.device.capability in (80, 90, 100)
+
+
 def block(index: Any, size: int) -> pl.Slice:
     return pl.ds(index * size, size)
 

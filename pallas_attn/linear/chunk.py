@@ -19,7 +19,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.common.arrays import keep
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.matmul import Matmul
 
@@ -56,11 +55,6 @@ def elu_plus_one(x: jax.Array) -> jax.Array:
 
 def elu_slope(x: jax.Array) -> jax.Array:
     return jnp.exp(jnp.minimum(x.astype(jnp.float32), 0.0))
-
-
-def reciprocal(divisor: jax.Array) -> jax.Array:
-    """1 / divisor, and 0 where the divisor is 0."""
-    return keep(divisor != 0, 1 / keep(divisor != 0, divisor, 1.0))
 
 
 class Weights(NamedTuple):

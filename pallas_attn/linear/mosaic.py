@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.common.arrays import resize, round_up
+from pallas_attn.common.arrays import reciprocal, resize, round_up
 from pallas_attn.common.mosaic import idioms, recurrence
 from pallas_attn.common.mosaic import scan as frame
 from pallas_attn.common.mosaic.gates import marks_of, visible
@@ -28,7 +28,7 @@ from pallas_attn.common.mosaic.idioms import (
 )
 from pallas_attn.common.mosaic.recurrence import Carrier, Recurrence, Scorer, Shape, Spans, Stage, read_state
 from pallas_attn.common.segments import CHUNK, Documents
-from pallas_attn.linear.chunk import elu_plus_one, elu_slope, reciprocal
+from pallas_attn.linear.chunk import elu_plus_one, elu_slope
 from pallas_attn.linear.scan import Operands, Results, Row, Scan, Sums, size_of
 
 
@@ -143,8 +143,8 @@ def _step(scan: Scan, has_slopes: bool, state: jax.Array, stage: Stage, carrier:
 
 def scan(scan: Scan, operands: Operands, table: jax.Array, documents: Documents, wanted: Results) -> Results:
     shape = Shape(*size_of(documents, wanted))
-    readers, writers, values, slopes = jax.tree.map(frame.whole_tiles, operands[:4])
-    out, remainder = jax.tree.map(lambda tiles: jax.eval_shape(frame.whole_tiles, tiles), wanted[:2])
+    readers, writers, values, slopes = jax.tree.map(idioms.whole_tiles, operands[:4])
+    out, remainder = jax.tree.map(lambda tiles: jax.eval_shape(idioms.whole_tiles, tiles), wanted[:2])
     has_scores = scan.sums is Sums.DIVISOR or not (readers is None or writers is None)
     steps = Recurrence(
         scan.name,

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.common.arrays import indices, keep, power_of_two
+from pallas_attn.common.arrays import indices, keep, power_of_two, reciprocal
 from pallas_attn.common.matmul import Matmul, matmul_for
 from pallas_attn.common.segments import Documents
-from pallas_attn.common.triton import Marks, Ref, Schedule, Window, block, launch, store_if
+from pallas_attn.common.triton import Marks, Ref, Schedule, Window, block, has_large_shared_memory, launch, store_if
 from pallas_attn.linear import chunk as algebra
 from pallas_attn.linear.chunk import Weights
 from pallas_attn.linear.scan import DECODING, Operands, Results, Row, Scan, Sums, size_of
@@ -31,7 +31,7 @@ def padded_dim(head_dim: int) -> int:
 
 
 def choose(scan: Scan, tiles: jax.Array) -> Config:
-    """`tiles` are the readers or the writers. sm_86, sm_89 and sm_120 have room for 99 KiB of shared memory."""
+    """`tiles` are the readers or the writers."""
     dot, width = matmul_for(scan.backend, tiles.dtype, wide=scan.precise), tiles.shape[3]
     if tiles.shape[1] <= DECODING:  # many small programs, to keep the state's loads in flight
         return Config(
@@ -39,7 +39,7 @@ def choose(scan: Scan, tiles: jax.Array) -> Config:
         )
     if dot.dtype == jnp.float32 or scan.precise:
         return Config(dot, 32 if width <= 128 else 16, 32, Schedule(8))
-    is_roomy = scan.backend.device.capability in (80, 90, 100)
+    is_roomy = has_large_shared_memory(scan.backend)
     return Config(dot, 64, 64 if is_roomy or width <= 128 else 32, Schedule(4, stages=2 if is_roomy else 1))
 
 
@@ -74,7 +74,7 @@ def _step(scan: Scan, dot: Matmul, weights: Weights, row: Any, tiles: Operands) 
             out += (weights.read * row(Row.READER_EXTRA))[:, None] * sums[None, :]
         elif scan.sums is Sums.DIVISOR:
             divisor = algebra.read_sums(weights, readers, sums)
-            reciprocals = algebra.reciprocal(divisor if writers is None else divisor + scores.sum(1))
+            reciprocals = reciprocal(divisor if writers is None else divisor + scores.sum(1))
             out *= reciprocals[:, None]
         results = results._replace(
             out=out if slopes is None else out * algebra.elu_slope(slopes), reciprocals=reciprocals

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.common.arrays import chunked, keep, unchunked
+from pallas_attn.common.arrays import chunked, keep, reciprocal, unchunked
 from pallas_attn.common.gates import Decay
 from pallas_attn.common.matmul import Matmul, matmul_for
 from pallas_attn.common.scans import firsts, scan_chunks
@@ -23,7 +23,7 @@ def _output(dot: Matmul, weights: Weights, q: jax.Array, chunk: Any, state: Any)
     if chunk is not None:
         scores = algebra.scores(dot, weights, q, chunk[0])
         out, divisor = out + dot(scores, chunk[1]), None if divisor is None else divisor + scores.sum(1)
-    return out if divisor is None else out * algebra.reciprocal(divisor)[:, None]
+    return out if divisor is None else out * reciprocal(divisor)[:, None]
 
 
 def _written(dot: Matmul, weights: Weights, k: jax.Array, v: jax.Array, state: Any) -> Any:

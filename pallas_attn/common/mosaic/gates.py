@@ -9,13 +9,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.common.arrays import chunked, unchunked
+from pallas_attn.common.arrays import LOG2_E, chunked, unchunked
+from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.idioms import (
-    LOG2_E,
-    TILE,
-    WIDTH,
     Ref,
-    block,
     indices,
     load_vector,
     per_column,
@@ -60,15 +57,12 @@ def summed_log2(g: Ref) -> jax.Array:
 
 
 def zero_padding(marks: Ref, *buffers: Ref) -> None:
-    """Clears the padded rows of some tiles, which may hold NaN: wgmma would spread it even at a weight of 0."""
+    """Clears the padded rows of some tiles."""
 
     @pl.when(marks[Mark.PADDED, 0] > 0)
     def _() -> None:
         for buffer in buffers:
-            for part in range(buffer.shape[1] // WIDTH):
-                view = buffer.at[:, block(part)]
-                tile = plgpu.load(view, layout=TILE)
-                view[...] = jnp.where(per_row(marks.at[Mark.REAL]) > 0, tile, jnp.zeros_like(tile))
+            idioms.keep_rows(marks.at[Mark.REAL], buffer)
         plgpu.commit_smem()
 
 

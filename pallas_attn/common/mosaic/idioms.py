@@ -5,6 +5,7 @@ warpgroup, stands (1) between a store to shared memory and any read by another w
 a warp's wgmma and another warp's store over its operand, and (3) between ordinary reads and the release of a buffer.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_attn.common.arrays import resize, round_up
 from pallas_attn.common.dispatch import Backend
 
 Ref = Any
@@ -22,8 +24,7 @@ Ref = Any
 WIDTH = 64  # the rows of a wgmma, and the 16-bit columns of one swizzle
 TILE = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
-SHARED_BYTES = 227 * 1024
-LOG2_E = 1.4426950408889634
+_SHARED_BYTES = 227 * 1024
 
 # Lane semantics: the layout search of the default takes minutes on these kernels.
 _PARAMETERS = plgpu.CompilerParams(
@@ -84,15 +85,6 @@ def take_roles(*roles: Role) -> None:
         first += role.warpgroups
 
 
-def unravel(index: jax.Array, *sizes: int) -> list[jax.Array]:
-    """The coordinates of a flat index. The last one runs fastest."""
-    coordinates = []
-    for size in reversed(sizes[1:]):
-        index, coordinate = lax.div(index, size), lax.rem(index, size)
-        coordinates.append(coordinate)
-    return [index, *reversed(coordinates)]
-
-
 def share_of(items: int, worker: jax.Array, workers: int) -> jax.Array:
     """How many of the items `worker`, `worker + workers`, ... there are."""
     return lax.div(items - worker + (workers - 1), workers)
@@ -108,9 +100,21 @@ def tiles(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def whole_tiles(array: jax.Array) -> jax.Array:
+    """TMA cuts a ragged chunk at the array's end, but only between groups of 8 rows."""
+    return resize(array, {1: round_up(array.shape[1], 8)})
+
+
 def vectors(*shape: int) -> Any:
     """Shared memory for float32 vectors of one value a token."""
     return plgpu.SMEM((*shape, WIDTH), jnp.float32)
+
+
+def fits(buffers: Any) -> bool:
+    """Whether a block's shared memory holds this pytree of buffers and barriers."""
+    arrays = [buffer for buffer in jax.tree.leaves(buffers) if not isinstance(buffer, plgpu.Barrier)]
+    size = sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in arrays)
+    return size <= _SHARED_BYTES - 1024  # the rest holds the barriers and the alignment
 
 
 def transposed(ref: Ref) -> Ref:
@@ -131,6 +135,12 @@ def triangle(compare: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
     row, column = indices(8)
     offset = lax.optimization_barrier(row - column)
     return jnp.concatenate([compare(offset, start) for start in range(0, WIDTH, 8)], 1)
+
+
+def fresh_columns(columns: int) -> jax.Array:
+    """Each entry's column, rebuilt at each use as in `triangle`."""
+    column = lax.optimization_barrier(indices(8)[1])
+    return jnp.concatenate([column + start for start in range(0, columns, 8)], 1)
 
 
 def is_ref(node: Any) -> bool:
@@ -178,6 +188,14 @@ def per_row(ref: Ref, columns: int = WIDTH) -> jax.Array:
 def per_column(ref: Ref) -> jax.Array:
     vector = plgpu.load(ref, layout=PER_COLUMN, optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (WIDTH, ref.shape[0]), [1]), TILE)
+
+
+def keep_rows(real: Ref, buffer: Ref) -> None:
+    """Clears the rows where `real` is 0, which may hold NaN: wgmma would spread it even at a weight of 0."""
+    for part in range(buffer.shape[1] // WIDTH):
+        view = buffer.at[:, block(part)]
+        tile = plgpu.load(view, layout=TILE)
+        view[...] = jnp.where(per_row(real) > 0, tile, jnp.zeros_like(tile))
 
 
 def narrow(tile: jax.Array, dtype: DTypeLike) -> jax.Array:

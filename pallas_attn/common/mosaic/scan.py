@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.common.arrays import ceil_div, resize, round_up
+from pallas_attn.common.arrays import ceil_div, unravel
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.gates import zero_padding
@@ -275,7 +275,7 @@ def _kernel(
 ) -> None:
     arrays, spans = inputs
     parts = shape.value_dim // (carriers * WIDTH)  # neighbours in the grid, so that they share q and k in L2
-    row, span, head, part = idioms.unravel(lax.axis_index("block"), *shape[:3], parts)
+    row, span, head, part = unravel(lax.axis_index("block"), *shape[:3], parts)
     start, stop = 0, ceil_div(_wide(arrays).shape[1], CHUNK)
     if spans.limits is not None:
         start, stop = (spans.limits[row, span, head, end] for end in range(2))
@@ -321,12 +321,6 @@ def _buffers(
     )
 
 
-def _fits(buffers: _Buffers) -> bool:
-    arrays = [buffer for buffer in (*buffers.stages, *buffers[1:5]) if buffer is not None]
-    size = sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in arrays)
-    return size <= idioms.SHARED_BYTES - 1024  # the rest holds the barriers and the alignment
-
-
 def scan(
     recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Shape, results: Results, backend: Backend
 ) -> Results:
@@ -337,7 +331,7 @@ def scan(
     carriers = 2 if can_pair and slices > backend.device.cores else 1
     choices = (_buffers(recurrence, arrays, spans, results, carriers, stages) for stages in (4, 3, 2))
     kernel = functools.partial(_kernel, recurrence, shape, carriers)
-    buffers = next(filter(_fits, choices))
+    buffers = next(filter(idioms.fits, choices))
     blocks, warpgroups = slices // carriers, carriers + _has_scorer(recurrence, arrays) + 1
     return idioms.launch(kernel, recurrence.name, (arrays, spans), results, buffers, blocks, warpgroups, backend)
 
@@ -346,8 +340,3 @@ def limits_of(bounds: jax.Array, heads: int) -> jax.Array:
     """`Spans.limits` from `Documents.bounds`."""
     edges = bounds // CHUNK
     return jnp.repeat(jnp.stack([edges[:, :-1], edges[:, 1:]], -1)[:, :, None], heads, 2)
-
-
-def whole_tiles(array: jax.Array) -> jax.Array:
-    """TMA cuts a ragged chunk at the array's end, but only between groups of 8 rows."""
-    return resize(array, {1: round_up(array.shape[1], 8)})

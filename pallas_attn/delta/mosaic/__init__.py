@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from pallas_attn.common.arrays import ceil_div, resize, round_up
 from pallas_attn.common.mosaic.gates import by_chunk, by_token, marks_of
-from pallas_attn.common.mosaic.idioms import WIDTH
+from pallas_attn.common.mosaic.idioms import WIDTH, whole_tiles
 from pallas_attn.common.mosaic.recurrence import Results, Shape, Spans, Stage
-from pallas_attn.common.mosaic.scan import limits_of, scan, whole_tiles
+from pallas_attn.common.mosaic.scan import limits_of, scan
 from pallas_attn.common.segments import CHUNK, Documents
 from pallas_attn.delta.chunk import Inputs, Options
 from pallas_attn.delta.mosaic import gradients, solve, split, steps

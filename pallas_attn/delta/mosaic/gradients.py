@@ -22,7 +22,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.common.arrays import sum_groups
+from pallas_attn.common.arrays import sum_groups, unravel
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.gates import Decay, Mark, visible, zero_padding
 from pallas_attn.common.mosaic.idioms import (
@@ -130,7 +130,7 @@ class Config:
         def _(step: jax.Array) -> None:
             item = worker + lax.div(step, self.members) * self.blocks
             member = lax.rem(step, self.members)
-            row, chunk, group, key_block = idioms.unravel(item, *self.items)
+            row, chunk, group, key_block = unravel(item, *self.items)
             body(Job(step, row, chunk, group, member, key_block, group * self.members + member))
 
 

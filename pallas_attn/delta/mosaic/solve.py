@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_attn.common.arrays import unravel
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.gates import Decay, Mark, summed_log2, visible
 from pallas_attn.common.mosaic.idioms import Ref, block, load_vector, narrow, per_column, per_row, transposed
@@ -143,7 +144,7 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
         @pl.when(step < steps)
         def _() -> None:
             operands, _, _, loaded = idioms.select_buffers(all_buffers, warpgroup)
-            row, chunk, head = idioms.unravel(worker + step * workers, batch, chunks, heads)
+            row, chunk, head = unravel(worker + step * workers, batch, chunks, heads)
             tokens = row, block(chunk), lax.div(head, heads // arrays.k.shape[2])
             places = tokens, tokens, (row, head, chunk), (row, chunk)
             for array, place, buffer in zip(arrays, places, operands, strict=True):
@@ -162,7 +163,7 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
         paths = _close_paths(paths, paths_buffer)
         solved.inverse[...] = _inverse(paths, solved.table.at[Row.SUMMED], solved.inverse.dtype)
         plgpu.commit_smem()
-        row, chunk, head = idioms.unravel(worker + step * workers, batch, chunks, heads)
+        row, chunk, head = unravel(worker + step * workers, batch, chunks, heads)
         for buffer, result in zip(solved, results, strict=True):
             plgpu.copy_smem_to_gmem(buffer, result.at[row, head, chunk])
 

@@ -6,7 +6,7 @@ import jax
 
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.matmul import Matmul, matmul_for
-from pallas_attn.common.triton import Schedule
+from pallas_attn.common.triton import Schedule, has_large_shared_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Config:
 
 
 def choose(k: jax.Array, v: jax.Array, scale: float, backend: Backend) -> Config:
-    """`k` and `v` are padded already. sm_86, sm_89 and sm_120 have room for 99 KiB of shared memory."""
+    """`k` and `v` are padded already."""
     key_dim, value_dim, is_narrow = k.shape[3], v.shape[3], k.dtype.itemsize == 2
-    is_roomy = is_narrow and backend.device.capability in (80, 90, 100)
+    is_roomy = is_narrow and has_large_shared_memory(backend)
     has_many_heads = v.shape[0] * v.shape[2] * value_dim >= 64 * backend.device.cores
     scan_values = min(value_dim, 64 if is_narrow and key_dim <= 128 and has_many_heads else 32)
     # With one program on an SM, only a deeper pipeline hides the loads.

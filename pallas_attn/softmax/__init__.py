@@ -1,0 +1,1 @@
+"""Softmax attention. Read `mask.py` and `tile.py` first."""

@@ -1,0 +1,79 @@
+"""`dot_product_attention`: the signature and the meaning of `jax.nn`'s, on our implementations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_attn.common import checks, dispatch
+from pallas_attn.softmax import api
+from pallas_attn.softmax.mask import Band, Layout
+from pallas_attn.softmax.tile import Logits, Options
+
+
+def dot_product_attention(
+    query: Float[Array, "*batch queries heads K"],
+    key: Float[Array, "*batch keys key_heads K"],
+    value: Float[Array, "*batch keys key_heads V"],
+    bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
+    mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
+    *,
+    scale: float | jax.Array | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Int[Array, " batch"] | None = None,
+    key_value_seq_lengths: Int[Array, " batch"] | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    interpret: bool = False,
+    precision: jax.lax.Precision | str | None = None,
+) -> Any:
+    """Stands in for `jax.nn.dot_product_attention`. Unlike in `flash_attention`, query `i` stands at key `i`.
+
+    It differs from `jax.nn` only on a query that sees no key, whose output is 0 and not the mean of the values.
+
+    Args:
+      query: queries, with or without the batch axis, as are `key` and `value`.
+      key: keys. Query head `h` reads key head `h // (heads / key_heads)`.
+      value: values.
+      bias: is added to the logits.
+      mask: False hides a key from a query.
+      scale: multiplies `q.k`. None is `K ** -0.5`. A JAX scalar is multiplied into `query`, which rounds it again.
+      is_causal: hides the keys after a query's own index.
+      query_seq_lengths: the queries from there on have output 0.
+      key_value_seq_lengths: hides the keys from there on.
+      local_window_size: `(left, right)` keeps the keys from `i - left` to `i + right`. An int is both.
+      implementation: as in `flash_attention`.
+      return_residual: also returns each row's log-sum-exp, in the inputs' dtype and with no gradient.
+      interpret: runs the named kernels in Pallas's CPU interpreter.
+      precision: for float32 inputs, as in `gated_delta_rule`.
+
+    Returns:
+      The output, with the leading axes of `query`, or `(output, residual)`.
+    """
+    tokens = {name: checks.as_array(name, x) for name, x in {"query": query, "key": key, "value": value}.items()}
+    inputs, dense = api.checked_arrays({name: x[None] if x.ndim == 3 else x for name, x in tokens.items()}, bias, mask)
+    (batch, queries, _, key_dim), keys = inputs.q.shape, inputs.k.shape[1]
+    layout = Layout(api.checked_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys), dense=dense)
+    if (lengths := api.checked_lengths("query_seq_lengths", query_seq_lengths, batch, queries)) is not None:
+        is_real = jnp.arange(queries, dtype=jnp.int32)[None] < lengths[:, None]
+        layout = layout._replace(query_ids=is_real.astype(jnp.int32), key_ids=jnp.ones((batch, keys), jnp.int32))
+    left, right = (None, None) if local_window_size is None else _checked_window(local_window_size)
+    band = Band(left, 0 if checks.flag("is_causal", is_causal) else right, top_left=True)
+    if isinstance(scale, jax.Array):
+        scaled = inputs.q.astype(jnp.float32) * checks.shaped("scale", scale).astype(jnp.float32)
+        inputs, scale = inputs._replace(q=scaled.astype(inputs.q.dtype)), 1.0
+    logits = Logits(checks.scale(scale, key_dim), soft_cap=None, is_biased=bias is not None)
+    return_residual = checks.flag("return_residual", return_residual)
+    order = api.order_for(inputs, layout, band, logits, return_residual)
+    backend = dispatch.choose("dot_product_attention", order, implementation, interpret, precision)
+    results = api.attend(Options(backend, band, logits), return_residual, inputs, layout)
+    if return_residual:
+        results = results[0], lax.stop_gradient(results[1]).astype(inputs.k.dtype)
+    return jax.tree.map(lambda result: result[0], results) if tokens["query"].ndim == 3 else results
+
+
+def _checked_window(size: Any) -> tuple[int, int]:
+    return api.checked_sides("local_window_size", size if isinstance(size, tuple | list) else (size, size))

@@ -1,0 +1,58 @@
+"""Joins attention over disjoint sets of keys."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_attn.common import checks
+from pallas_attn.common.arrays import keep, reciprocal
+from pallas_attn.softmax.tile import LOWEST, Logits, Running
+
+_NATURAL = Logits(scale=1.0, soft_cap=None, is_biased=False)
+
+
+def merge_attention(
+    outs: Sequence[Float[Array, "batch queries heads V"]], lses: Sequence[Float[Array, "batch queries heads"]]
+) -> tuple[Float[Array, "batch queries heads V"], Float[Array, "batch queries heads"]]:
+    """The attention over all keys, from `flash_attention(..., return_lse=True)` on disjoint parts of them.
+
+    It is differentiable in both arguments. Give `sinks` to one part only, as they count in its lse.
+
+    Args:
+      outs: each part's output.
+      lses: each part's log-sum-exp, in the same order.
+
+    Returns:
+      `(out, lse)`. A row that is empty in every part stays 0 and -inf.
+    """
+    for name, parts in ("outs", outs), ("lses", lses):
+        if not isinstance(parts, Sequence | jax.Array):
+            raise TypeError(f"{name} must be a sequence with an array for each part, got {type(parts).__name__}")
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"outs and lses must have one length, of at least 1, got {len(outs)} and {len(lses)}")
+    *sizes, width = checks.floating("outs[0]", outs[0], batch=None, queries=None, heads=None, V=None).shape
+    axes = dict(zip(("batch", "queries", "heads"), sizes, strict=True))
+    named = {f"outs[{n}]": checks.floating(f"outs[{n}]", out, **axes, V=width) for n, out in enumerate(outs)}
+    checks.same_dtype(**named)
+    checked = [checks.float32(f"lses[{n}]", lse, **axes) for n, lse in enumerate(lses)]
+    return _merge_attention(list(named.values()), checked)
+
+
+@jax.jit
+def _merge_attention(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    lse = jnp.stack(lses)
+    out, running = merge(_NATURAL, jnp.stack(outs), Running(lse, jnp.ones_like(lse)), Running(LOWEST, 0.0))
+    return out, _NATURAL.lse(running)
+
+
+def merge(logits: Logits, outs: jax.Array, parts: Running, initial: Running) -> tuple[jax.Array, Running]:
+    """Joins the parts along the first axis. `initial` is one more, with no output."""
+    top = lax.stop_gradient(jnp.maximum(parts.top.max(0), initial.top))
+    weights = parts.total * logits.weights(parts.top, top[None])
+    total = weights.sum(0) + initial.total * logits.weights(initial.top, top)
+    shares = (weights * reciprocal(total)[None])[..., None]
+    out = (shares * keep(weights != 0, outs).astype(jnp.float32)).sum(0)
+    return out.astype(outs.dtype), Running(top, total)
