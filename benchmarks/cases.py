@@ -46,7 +46,7 @@ class Case(abc.ABC):
         """The last row's last group of heads: a problem of its own, small enough for the reference."""
         if array.ndim <= 2:
             return array[-1:]
-        axis = 2 if array.shape[1] == self.time else 1  # a state has no time axis
+        axis = 2 if array.shape[1] in (1, self.time) else 1  # a state has no time axis
         return jax.lax.slice_in_dim(array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis)
 
     def describe(self) -> str:
@@ -114,6 +114,36 @@ class LinearStep(Linear):
         return super().call(tokens, initial_state=state, return_state=True, **options)
 
 
+@dataclasses.dataclass(frozen=True)
+class Softmax(Case):
+    causal: bool = True
+    window: int | None = None
+
+    def inputs(self) -> Arrays:
+        draw = Draw(self)
+        q, k = (draw.tokens(heads, self.key_dim) for heads in (self.many, self.few))
+        return {"q": q, "k": k, "v": draw.tokens(self.few, self.value_dim)}
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        arguments: dict[str, Any] = inputs | options
+        return pallas_attn.flash_attention(**arguments, causal=self.causal, window=self.window)
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxStep(Softmax):
+    """One query on a full cache of `time` keys."""
+
+    trains: ClassVar[bool] = False
+
+    def inputs(self) -> Arrays:
+        return super().inputs() | {
+            "q": Draw(self, seed=50).normal(self.batch, 1, self.many, self.key_dim).astype(self.dtype)
+        }
+
+    def layout(self) -> Arrays:
+        return {"kv_lengths": jnp.full(self.batch, self.time)}
+
+
 CASES: dict[str, Case] = {
     "G1": Delta(1, 8192, 32, 32, 128, 128),
     "G2": Delta(4, 4096, 16, 32, 128, 128),
@@ -127,4 +157,13 @@ CASES: dict[str, Case] = {
     "L3": Linear(4, 4096, 32, 32, 128, 128, normalize=True),
     "L4": Linear(1, 65536, 4, 4, 128, 128),
     "L5": LinearStep(128, 1, 32, 32, 128, 128),
+    "S1": Softmax(2, 8192, 8, 32, 128, 128),
+    "S2": Softmax(4, 4096, 16, 16, 128, 128, causal=False),
+    "S3": Softmax(4, 4096, 32, 32, 64, 64),
+    "S4": Softmax(2, 8192, 2, 16, 256, 256),
+    "S5": Softmax(2, 8192, 8, 32, 128, 128, window=1024),
+    "S6": Softmax(2, 4096, 16, 16, 128, 128, "float32"),
+    "S7": Softmax(2, 8192, 8, 32, 128, 128, packed=True),
+    "D1": SoftmaxStep(8, 32768, 8, 32, 128, 128),
+    "D2": SoftmaxStep(1, 131072, 2, 16, 256, 256),
 }

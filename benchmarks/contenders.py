@@ -45,7 +45,8 @@ class Problem:
     def _run_reference(self, arguments: Any) -> Any:
         inputs, layout, cotangents = jax.tree.map(self.case.sample, arguments)
         inputs, cotangents = jax.tree.map(lambda array: array.astype(jnp.float32), (inputs, cotangents))
-        return _training(functools.partial(self.case.call, implementation="reference"), inputs, layout, cotangents)
+        reference = functools.partial(self.case.call, implementation="reference")
+        return _training(reference, inputs, layout, cotangents) if self.case.trains else (reference(inputs, **layout),)
 
     @functools.cached_property
     def arguments(self) -> Any:
@@ -79,6 +80,9 @@ class InJax:
             results = self.compiled[which](*self.problem.arguments)
         return jax.block_until_ready(results)
 
+    def results(self, which: str) -> Any:
+        return self.run(which, 1)
+
 
 class InTorch:
     def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
@@ -87,7 +91,8 @@ class InTorch:
         self.problem, self.call, self.seconds = problem, call, {}
         # A first call compiles and tunes. Its small random inputs keep every recurrence finite.
         self.tensors = jax.tree.map(
-            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01), problem.shapes
+            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01),
+            problem.shapes[::2],
         )
         for which in problem.passes:
             start = time.perf_counter()
@@ -100,31 +105,35 @@ class InTorch:
     def tensors(self) -> Any:
         import torch
 
-        return jax.tree.map(torch.from_dlpack, jax.block_until_ready(self.problem.arguments))
+        return jax.tree.map(torch.from_dlpack, jax.block_until_ready(self.problem.arguments[::2]))
 
     def run(self, which: str, calls: int) -> Any:
         import torch
 
-        inputs, _, cotangent = self.tensors
+        inputs, cotangent = self.tensors
         inputs = {name: tensor.detach().requires_grad_(which == "training") for name, tensor in inputs.items()}
         for _ in range(calls):
             results = self.call(**inputs)
             if which == "training":
                 results = results, torch.autograd.grad(results, list(inputs.values()), cotangent)
         torch.cuda.synchronize()
-        return jax.tree.map(lambda tensor: jnp.from_dlpack(tensor.detach().contiguous()), results)
+        return results
+
+    def results(self, which: str) -> Any:
+        return jax.tree.map(lambda tensor: jnp.from_dlpack(tensor.detach().contiguous()), self.run(which, 1))
 
 
 def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
-        return InTorch(problem, PEERS[name].load(problem.case))
+        call = PEERS[name].load(problem.case)
+        return InTorch(problem, call) if PEERS[name].is_torch else InJax(problem, lambda inputs, **_: call(**inputs))
     return InJax(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
     figures, profiler = {}, timing.profile_torch if isinstance(contender, InTorch) else timing.profile_jax
     for which in contender.problem.passes:
-        error = contender.problem.check(which, contender.run(which, 1))
+        error = contender.problem.check(which, contender.results(which))
         figures[which] = timing.measure(functools.partial(contender.run, which), profiler)
         figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
     return figures

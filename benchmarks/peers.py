@@ -1,12 +1,18 @@
 """Other libraries' kernels, as functions of our input arrays' names."""
 
 import dataclasses
+import gc
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.cases import Case, Delta, Linear
+import jax
+
+from benchmarks.cases import Case, Delta, Linear, Softmax
+
+_PALLAS_MHA = "jax.experimental.pallas.ops.gpu.attention"  # up to jax 0.11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +21,7 @@ class Peer:
     distribution: str
     takes: Callable[[Case], bool]
     load: Callable[[Case], Callable[..., Any]]
+    is_torch: bool = True
 
     @property
     def is_installed(self) -> bool:
@@ -23,6 +30,7 @@ class Peer:
 
 def _fla(case: Case) -> Callable[..., Any]:
     os.environ["FLA_FLASH_QLA"] = "0"  # else FLA hands some shapes on to FlashQLA
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # else one case takes over another's tuning
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from fla.ops.linear_attn import chunk_linear_attn
 
@@ -35,6 +43,53 @@ def _flash_qla(case: Case) -> Callable[..., Any]:
     from flash_qla import chunk_gated_delta_rule
 
     return lambda q, k, v, g, beta: chunk_gated_delta_rule(q, k, v, g, beta)[0]
+
+
+def _cudnn(case: Case) -> Callable[..., Any]:
+    assert isinstance(case, Softmax)
+    window = None if case.window is None else (case.window - 1, 0)
+    return lambda q, k, v: jax.nn.dot_product_attention(
+        q, k, v, is_causal=case.causal and case.trains, local_window_size=window, implementation="cudnn"
+    )
+
+
+def _pallas_mha(case: Case) -> Callable[..., Any]:
+    assert isinstance(case, Softmax)
+    mha = importlib.import_module(_PALLAS_MHA).mha
+
+    def call(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        k, v = (x.repeat(case.many // case.few, 2) for x in (k, v))  # it has no grouped heads
+        return mha(q, k, v, None, sm_scale=case.key_dim**-0.5, causal=case.causal)
+
+    return call
+
+
+def _torch(case: Case) -> Callable[..., Any]:
+    """cuDNN for decoding, and the efficient kernel for float32."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    assert isinstance(case, Softmax)
+    backend = SDPBackend.EFFICIENT_ATTENTION if case.trains else SDPBackend.CUDNN_ATTENTION
+    options = {"is_causal": case.causal and case.trains, "enable_gqa": case.few != case.many}
+
+    def call(q: Any, k: Any, v: Any) -> Any:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2)
+
+    return call
+
+
+def forget_tuning() -> None:
+    """Makes Triton's autotuners choose again, for when their first choice was made on a busy GPU."""
+    if (autotuner := sys.modules.get("triton.runtime.autotuner")) is not None:
+        for found in gc.get_objects():
+            if issubclass(type(found), autotuner.Autotuner):
+                found.cache.clear()
+
+
+def _is_dense_softmax(case: Case) -> bool:
+    return isinstance(case, Softmax) and not case.packed and case.dtype != "float32"
 
 
 def _is_plain_delta(case: Case) -> bool:
@@ -52,5 +107,19 @@ PEERS = {
         "flash-qla",
         lambda case: _is_plain_delta(case) and case.key_dim == case.value_dim == 128,
         _flash_qla,
+    ),
+    "cudnn": Peer("jax", "jax", _is_dense_softmax, _cudnn, is_torch=False),
+    "mha": Peer(
+        _PALLAS_MHA,
+        "jax",
+        lambda case: _is_dense_softmax(case) and case.trains and case.key_dim <= 128 and not vars(case)["window"],
+        _pallas_mha,
+        is_torch=False,
+    ),
+    "torch": Peer(
+        "torch",
+        "torch",
+        lambda case: isinstance(case, Softmax) and (not case.trains or case.dtype == "float32"),
+        _torch,
     ),
 }

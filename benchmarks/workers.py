@@ -12,7 +12,7 @@ import tqdm
 
 from benchmarks import contenders
 from benchmarks.cases import Case
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, forget_tuning
 
 OURS = "default", "mosaic", "triton", "xla"
 
@@ -34,6 +34,7 @@ def _work(label: str, case: Case, names: list[str], parent: Connection) -> None:
             ready[name] = contenders.prepare(problem, name)
     parent.send("compiled")
     parent.recv()
+    forget_tuning()
     for name, contender in ready.items():
         with _recording_failure(figures, label, name):
             figures[name] = contenders.measure(contender)

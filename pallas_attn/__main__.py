@@ -28,6 +28,7 @@ def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., A
     yield pallas_attn.gated_delta_rule, {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     yield pallas_attn.gated_delta_states, {"k": k, "w": q, "u": v, "g": g}
     yield pallas_attn.linear_attention, {"q": q, "k": k, "v": v}
+    yield pallas_attn.flash_attention, {"q": q * _DTYPE(dim**0.5), "k": k * _DTYPE(dim**0.5), "v": v}
 
 
 def _with_gradients(op: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:

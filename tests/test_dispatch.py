@@ -11,10 +11,9 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.common import dispatch
 from tests.delta.problems import problem, shapes
-from tests.support.compiling import kernels_in, lower_for, targeting
+from tests.support.compiling import HOPPER, kernels_in, lower_for, targeting
 
 rule = pa.gated_delta_rule
-HOPPER = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"
 
 
 @pytest.mark.parametrize(

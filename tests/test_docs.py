@@ -22,8 +22,8 @@ def test_example(code):
 
 def test_the_self_check_passes_every_op():
     report = subprocess.run([sys.executable, "-m", "pallas_attn"], cwd=ROOT, capture_output=True, text=True, check=True)
-    passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic) .* ok$", report.stdout, re.MULTILINE)
-    assert passed == ["gated_delta_rule", "gated_delta_states", "linear_attention"]
+    passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic|cudnn) .* ok$", report.stdout, re.MULTILINE)
+    assert passed == ["gated_delta_rule", "gated_delta_states", "linear_attention", "flash_attention"]
 
 
 def test_importing_loads_no_kernel_back_end():

@@ -26,12 +26,12 @@ def has_few_rows(q: jax.Array, k: jax.Array) -> bool:
     return q.shape[1] == 1 or q.shape[1] * (q.shape[2] // k.shape[2]) <= MOST_ROWS
 
 
-def count_parts(k: jax.Array, band: Band, cores: int) -> int:
-    """Enough parts to fill the GPU; twice over for a batch, whose rows may differ in length."""
+def count_parts(k: jax.Array, band: Band, places: int) -> int:
+    """Enough parts to fill the GPU's places for blocks; twice over for a batch, whose rows may differ in length."""
     batch, keys, key_heads, _ = k.shape
     if band.left is not None and band.right is not None:
         keys = min(keys, band.left + band.right + MOST_ROWS)
-    return max(1, min(min(batch, 2) * cores // (batch * key_heads), keys // _SHORTEST_PART))
+    return max(1, min(min(batch, 2) * places // (batch * key_heads), keys // _SHORTEST_PART))
 
 
 def _split(sight: Sight, parts: int) -> tuple[jax.Array, jax.Array]:
@@ -69,7 +69,7 @@ def attend(work: Work, initial: Running, options: Options) -> tuple[jax.Array, R
         out, running = kernels.attend(part, nothing, options)
         return jax.tree.map(unfold, (out.swapaxes(1, 2), running))
 
-    parts = count_parts(k, options.band, options.backend.device.cores)
+    parts = count_parts(k, options.band, options.backend.device.cores * kernels.DECODING_BLOCKS)
     outs, running = jax.vmap(attend_to_part)(*_split(sight, parts))
     out, running = merge(options.logits, outs, running, Running(*(x[..., None] for x in initial)))
     return out.swapaxes(1, 2), running

@@ -44,7 +44,7 @@ class Sight(NamedTuple):
     def padded(self, own_tile: int, other_tile: int) -> "Sight":
         """In whole tiles. The added tokens see nothing, and nothing sees them."""
         pairs = zip(self, (own_tile, own_tile, own_tile, other_tile), strict=True)
-        return Sight(*(x if x is None else resize(x, {1: round_up(x.shape[1], tile)}) for x, tile in pairs))
+        return Sight._make(x if x is None else resize(x, {1: round_up(x.shape[1], tile)}) for x, tile in pairs)
 
 
 def visible(sight: Sight, other: jax.Array) -> jax.Array:
@@ -63,7 +63,7 @@ class Mask:
 
     @staticmethod
     def between(q: jax.Array, k: jax.Array, band: Band, layout: Layout) -> "Mask":
-        return Mask(band, layout, *q.shape[:2], k.shape[1])
+        return Mask(band, layout, q.shape[0], q.shape[1], k.shape[1])
 
     @property
     def valid_rows(self) -> Bool[Array, " batch"] | None:
@@ -131,9 +131,11 @@ def _span_of_each_id(own_ids: jax.Array, other_ids: jax.Array) -> Span:
     """
     size, index = len(other_ids), _count(len(other_ids))[0]
     buckets = power_of_two(size + 1)
-    ends_run = other_ids != jnp.pad(other_ids[1:], (0, 1))
+    starts_run = (other_ids != jnp.roll(other_ids, 1)) | (index == 0)
+    ends_run = jnp.roll(starts_run, -1)
+    bucket = keep(starts_run | ends_run, other_ids & (buckets - 1), buckets)  # the rest would only contend for it
     candidates = jnp.stack([index, keep(ends_run, index + 1, size), size - 1 - index], 1)
-    table = jnp.full((buckets, 3), size, jnp.int32).at[other_ids & (buckets - 1)].min(candidates)
+    table = jnp.full((buckets, 3), size, jnp.int32).at[bucket].min(candidates, mode="drop")
     first, run_stop, after_last = table[own_ids & (buckets - 1)].T
     is_own_run = other_ids[jnp.minimum(first, size - 1)] == own_ids
     return Span(first, first, keep(is_own_run, run_stop, 0), size - after_last)

@@ -95,10 +95,10 @@ class Work:
 
 
 def kernels_of(options: Options) -> ModuleType:
-    """A module that offers these functions. `wanted` holds the `jax.ShapeDtypeStruct` of each gradient.
+    """A module that offers `DECODING_BLOCKS` and these functions.
 
     attend(work, initial, options) -> (out, running), where `running` is [batch, heads, queries]
-    gradients(work, wanted, options) -> Gradients
+    gradients(work, wanted, options) -> Gradients, where `wanted` holds their `jax.ShapeDtypeStruct`s
     bias_gradient(work, options) -> dbias, if the back end takes a bias
     """
     return importlib.import_module(f"pallas_attn.softmax.{options.backend.name}")

@@ -18,7 +18,7 @@ TARGETS = {
     120: ("NVIDIA RTX PRO 6000", 188, 99),
 }
 
-
+HOPPER = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"  # our fastest kernels there
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later")
 
 
@@ -88,11 +88,12 @@ def compile_for(target, backend, function, *args):
 def assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args):
     """No wgmma is serialised or waited for by ptxas, and no more than a few registers spill."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    compile_for(90, "mosaic", function, *args)
+    compiled = compile_for(90, "mosaic", function, *args)
     log = "".join(capfd.readouterr())
     assert "sm_90a" in log
     assert not re.findall(r".*\(C75(?!19)\d\d\).*", log)  # C7519 only adds a fence
     assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 256, log
+    return compiled
 
 
 def with_gradients(function):

@@ -16,7 +16,11 @@ ON_GPU = jax.default_backend() == "gpu"
 
 def over(*names):
     """Mosaic's interpreter takes many seconds a call, so a test that adds little there asks for "mosaic on a GPU"."""
-    marks = {"mosaic": [pytest.mark.mosaic], "mosaic on a GPU": [pytest.mark.mosaic, pytest.mark.gpu]}
+    marks = {
+        "mosaic": [pytest.mark.mosaic],
+        "mosaic on a GPU": [pytest.mark.mosaic, pytest.mark.gpu],
+        "cudnn": [pytest.mark.gpu],
+    }
     return pytest.mark.parametrize(
         "implementation", [pytest.param(name.split()[0], marks=marks.get(name, ())) for name in names]
     )

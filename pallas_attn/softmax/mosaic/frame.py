@@ -135,7 +135,7 @@ class Worker:
             other_ids = jax.tree.map(
                 lambda ref: idioms.per_column(ref.at[job.row, block(tile, job.columns)]), job.work.sight.other_ids
             )
-            sight = Sight(*jax.tree.map(lambda vector: idioms.spread(vector, job.columns), rows), other_ids)
+            sight = Sight._make([*jax.tree.map(lambda vector: idioms.spread(vector, job.columns), rows), other_ids])
             return jnp.where(visible(sight, idioms.fresh_columns(job.columns)), scores, -jnp.inf)
 
         is_clear = (tile >= job.span.clear_start) & (tile < job.span.clear_stop)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.common.arrays import chunked, resize
+from pallas_attn.common.arrays import chunked, resize, round_up
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.idioms import WIDTH, Ref, transposed
 from pallas_attn.softmax.mosaic import frame
@@ -61,9 +61,9 @@ def _step(logits: Logits, worker: Worker, of_rows: Any, step: jax.Array, sums: G
 
 
 def _sum_gradients(logits: Logits, worker: Worker, results: Gradients) -> None:
-    job, of_rows = worker.job, None
-    if (statistics := job.work.statistics) is not None:
-        of_rows = [idioms.load_vector(ref.at[job.row, job.head, worker.tokens]) for ref in statistics[::2]]
+    job = worker.job
+    top_and_delta = jax.tree.leaves(job.work.statistics, idioms.is_ref)
+    of_rows = [idioms.load_vector(ref.at[job.row, job.head, worker.tokens]) for ref in top_and_delta]
     sums = Gradients(*(None if ref is None else idioms.zeros(ref.shape[3]) for ref in results))
     sums = lax.fori_loop(0, job.steps, functools.partial(_step, logits, worker, of_rows), sums)
     start, stop, _ = worker.rows
@@ -73,11 +73,14 @@ def _sum_gradients(logits: Logits, worker: Worker, results: Gradients) -> None:
 
 
 def gradients(work: Work, wanted: Gradients, options: Options) -> Gradients:
-    columns = WIDTH
+    # Wide tiles read less shared memory for each product, where the registers have room for them.
+    widths = [round_up(array.shape[3], WIDTH) for array in work.own]
+    sums = sum(width for width, gradient in zip(widths, wanted, strict=True) if gradient is not None)
+    columns = 2 * WIDTH if max(sums, *widths) <= 128 and options.logits.soft_cap is None else WIDTH
     arrays = frame.arrays_of(work, columns)
     if work.own_are_keys:
-        top, _, delta = arrays.work.statistics
-        vectors = jnp.stack([chunked(vector, columns, axis=2) for vector in (top, delta)], 3)
+        top_and_delta = jax.tree.leaves(work.statistics)
+        vectors = jnp.stack([chunked(vector, columns, axis=2) for vector in top_and_delta], 3)
         arrays = arrays._replace(work=dataclasses.replace(arrays.work, statistics=None), vectors=vectors)
     results = jax.tree.map(lambda gradient: jax.eval_shape(frame.padded, gradient), wanted)
     run = functools.partial(_sum_gradients, options.logits)

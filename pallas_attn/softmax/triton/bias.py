@@ -45,7 +45,7 @@ def _kernel(config: Config, logits: Logits, arrays: Arrays, result: Ref) -> None
     total = lax.fori_loop(0, math.prod(summed), add_tile, jnp.zeros((config.own, config.other), jnp.float32))
     for axis in (0, 1):
         total = jnp.expand_dims(total.sum(axis), axis) if result.shape[2 + axis] == 1 else total
-    view, inside = pair_view(result, *place[:2], block(place[2], config.own), block(place[3], config.other))
+    view, inside = pair_view(result, place[0], place[1], block(place[2], config.own), block(place[3], config.other))
     pltriton.store(view, total.astype(result.dtype), mask=inside)
 
 

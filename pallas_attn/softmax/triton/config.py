@@ -2,7 +2,7 @@
 
 import dataclasses
 
-import jax.numpy as jnp
+from jax import lax
 
 from pallas_attn.common.arrays import power_of_two
 from pallas_attn.common.dispatch import Backend
@@ -19,28 +19,34 @@ class Config:
     schedule: Schedule
 
 
-# By the bytes of a token's widest row: (own, other, warps, stages), with large shared memory and with small.
+# By the bytes of an element and the head dim: (own, other, warps, stages), with large shared memory and with small.
 _FORWARD = {
-    128: ((128, 64, 4, 3), (128, 64, 4, 3)),
-    256: ((128, 64, 8, 3), (128, 32, 8, 3)),
-    512: ((128, 32, 8, 2), (64, 16, 4, 2)),
-    1024: ((32, 16, 4, 1), (16, 16, 4, 1)),
+    (2, 64): ((128, 64, 4, 3), (128, 64, 4, 3)),
+    (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
+    (2, 256): ((128, 64, 8, 2), (64, 16, 4, 2)),
+    (4, 64): ((128, 32, 8, 2), (64, 32, 4, 2)),
+    (4, 128): ((128, 32, 8, 2), (32, 32, 4, 1)),
+    (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
 _BACKWARD = {
-    128: ((128, 64, 8, 3), (128, 32, 8, 2)),
-    256: ((128, 32, 8, 3), (64, 32, 4, 2)),
-    512: ((64, 16, 8, 2), (32, 16, 4, 1)),
-    1024: ((16, 16, 4, 1), (16, 16, 4, 1)),
+    (2, 64): ((128, 64, 8, 3), (128, 32, 8, 2)),
+    (2, 128): ((128, 64, 8, 2), (64, 32, 4, 2)),
+    (2, 256): ((64, 32, 4, 2), (32, 16, 4, 1)),
+    (4, 64): ((128, 32, 8, 2), (32, 32, 4, 1)),
+    (4, 128): ((32, 64, 8, 1), (16, 32, 4, 1)),
+    (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
 
 
 def choose(work: Work, backend: Backend) -> Config:
-    (_, tokens, _, _), dtype = work.own[0].shape, work.own[0].dtype
-    width = power_of_two(max(array.shape[3] for array in work.other), least=64) * jnp.dtype(dtype).itemsize
+    tokens, dtype = work.own[0].shape[1], work.own[0].dtype
+    width = power_of_two(max(array.shape[3] for array in work.other), least=64)
     table = _FORWARD if work.statistics is None else _BACKWARD
-    own, other, warps, stages = table[width][not has_large_shared_memory(backend)]
-    if work.bias is not None or work.dense is not None:  # their tiles are staged too
-        other, stages = min(other, 32), min(stages, 2)
+    own, other, warps, stages = table[dtype.itemsize, width][not has_large_shared_memory(backend)]
+    if work.bias is not None or work.dense is not None:  # their tiles pass through shared memory too
+        own, other, warps, stages = min(own, 64), min(other, 32), 4, min(stages, 2)
+    if dtype.itemsize == 4 and backend.precision is lax.Precision.HIGHEST:  # each thread holds all its operands
+        own, other, warps, stages = 16, 16, 4, 1
     if power_of_two(tokens) < own:
         own, warps = power_of_two(tokens), 4
     return Config(matmul_for(backend, dtype), own, other, Schedule(warps, stages))

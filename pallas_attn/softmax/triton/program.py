@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
@@ -39,11 +40,11 @@ def _view(ref: Ref, row: jax.Array, tokens: pl.Slice, head: jax.Array, valid: An
 
 
 def _load(view: Ref, mask: jax.Array | None) -> jax.Array:
-    return pltriton.load(view) if mask is None else pltriton.load(view, mask=mask, other=0)
+    return pltriton.load(view) if mask is None else pltriton.load(view, mask=mask, other=np.zeros((), view.dtype))
 
 
 def _count(tokens: pl.Slice) -> jax.Array:
-    return tokens.start + lax.iota(jnp.int32, tokens.size)
+    return tokens.start + lax.iota(jnp.int32, int(tokens.size))
 
 
 def _inside(tokens: pl.Slice, length: int | jax.Array) -> jax.Array:
@@ -52,7 +53,8 @@ def _inside(tokens: pl.Slice, length: int | jax.Array) -> jax.Array:
 
 def pair_view(ref: Ref, row: Any, head: Any, queries: pl.Slice, keys: pl.Slice) -> tuple[Ref, jax.Array]:
     """A tile of a mask or a bias, and which of its entries exist. An axis that broadcasts keeps its size of 1."""
-    choices = (row, 0), (head, 0), (queries, pl.ds(0, 1)), (keys, pl.ds(0, 1))
+    zero = 0 * row  # the interpreter's masked accesses take no Python int
+    choices = (row, zero), (head, zero), (queries, pl.ds(zero, 1)), (keys, pl.ds(zero, 1))
     place: list[Any] = [choice[size == 1] for choice, size in zip(choices, ref.shape, strict=True)]
     return ref.at[*place], _inside(place[2], ref.shape[2])[:, None] & _inside(place[3], ref.shape[3])[None]
 
@@ -79,7 +81,7 @@ class Program:
 
     def load_other(self, head: jax.Array, tokens: pl.Slice, is_edge: bool) -> list[jax.Array]:
         valid = _inside(tokens, self.last_stop) if is_edge else None
-        if is_edge and (ids := self.work.sight.other_ids) is not None:
+        if valid is not None and (ids := self.work.sight.other_ids) is not None:
             valid &= ids[self.row, tokens] != 0
         return [_load(*_view(ref, self.row, tokens, head, valid)) for ref in self.work.other]
 

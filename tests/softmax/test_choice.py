@@ -1,0 +1,100 @@
+"""Which implementation runs, and errors for bad input."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.softmax.problems import problem, shapes
+from tests.support.compiling import HOPPER, targeting
+
+attention = pa.flash_attention
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "reason"),
+    [
+        ((128, 256), {"causal": True}, "top left"),
+        ((256, 256), {"window": 16}, "windows end at"),
+        ((256, 256), {"window": (4, 4)}, "windows end at"),
+        ((256, 256), {"return_lse": True}, "rounds lse"),
+        ((256, 256), {"soft_cap": 5.0}, "no soft_cap"),
+        ((256, 256), {"sinks": np.ones(4, np.float32)}, "no sinks"),
+        ((256, 256), {"kv_lengths": np.int32([5])}, "no kv_lengths"),
+        ((256, 256), {"segment_ids": np.ones((1, 256), np.int32)}, "no segment_ids"),
+    ],
+)
+def test_cudnn_declines_where_its_meaning_differs(sizes, options, reason):
+    with targeting(90):
+        explanation = pa.explain(attention, **shapes(1, *sizes, 4, 4, 64), **options)
+    assert explanation.chosen == HOPPER and reason in explanation.declined["cudnn"]
+
+
+def test_the_default_goes_on_where_cudnn_cannot_compile(monkeypatch):
+    from pallas_attn.softmax import cudnn
+
+    def missing(*args, **kwargs):
+        raise RuntimeError("cuDNN is not detected.")
+
+    monkeypatch.setattr(cudnn, "run", missing)
+    x = jax.ShapeDtypeStruct((1, 99, 1, 8), "float16")
+    assert "cuDNN is not detected" in cudnn._failure_to_compile(x, x, cudnn.Band())
+    with targeting(80):
+        assert pa.explain(attention, x, x, x).chosen == "triton"
+
+
+@pytest.mark.gpu
+def test_the_default_takes_cudnn_for_plain_training():
+    assert pa.explain(attention, **shapes(2, 8192, 8192, 32, 8, 128), causal=True, window=1024).chosen == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("keys", "key_dim", "options", "chosen"),
+    [
+        (4096, 128, {}, HOPPER),
+        (4096, 96, {}, "triton"),
+        (4095, 128, {}, "triton"),
+        (8, 64, {"mask": np.ones(8, bool)}, "triton"),
+    ],
+)
+def test_decoding_takes_a_kernel_that_reads_the_cache_in_place(keys, key_dim, options, chosen):
+    with targeting(90):
+        assert pa.explain(attention, **shapes(1, 1, keys, 8, 2, key_dim), **options).chosen == chosen
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"v": np.ones((1, 9, 2, 64), jnp.bfloat16)}, ValueError, "v must have shape .*keys=8"),
+        ({"q": np.ones((1, 6, 3, 64), jnp.bfloat16)}, ValueError, "q has 3 heads, which must be a multiple of k's 2"),
+        ({"window": 0}, ValueError, "window must be at least 1, got 0"),
+        ({"window": (-1, 0)}, ValueError, r"window\[0\] must be at least 0"),
+        ({"window": (1, 2, 3)}, ValueError, "an int or a pair"),
+        ({"soft_cap": 0}, ValueError, "soft_cap must be positive"),
+        ({"sinks": np.ones(3, np.float32)}, ValueError, r"sinks must have shape \[heads=2\]"),
+        ({"mask": np.ones((6, 8), np.float32)}, TypeError, "mask must be boolean"),
+        (
+            {"mask": np.ones((8, 6), bool)},
+            ValueError,
+            r"mask must broadcast to \[batch=1, heads=2, queries=6, keys=8\]",
+        ),
+        ({"bias": np.ones((6, 8), bool)}, TypeError, "bias must be bfloat16, float16 or float32"),
+        ({"segment_ids": np.ones((1, 8), np.int32)}, ValueError, "must be a pair"),
+        ({"kv_lengths": np.int32([9])}, ValueError, "kv_lengths must lie from 0 to 8"),
+        ({"kv_lengths": np.float32([4])}, TypeError, "kv_lengths must hold integers"),
+        ({"implementation": "cudnn", "causal": True}, NotImplementedError, "top left"),
+        ({"implementation": "mosaic", "mask": np.ones(8, bool)}, NotImplementedError, "no dense mask or bias"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        attention(**problem(6, 8, heads=2, key_heads=2) | change)
+
+
+def test_bad_input_to_merge():
+    out, lse = np.ones((1, 2, 3, 4), np.float32), np.ones((1, 2, 3), np.float32)
+    with pytest.raises(ValueError, match="one length, of at least 1, got 2 and 1"):
+        pa.merge_attention([out, out], [lse])
+    with pytest.raises(ValueError, match=r"lses\[0\] must have shape \[batch=1, queries=2, heads=3\]"):
+        pa.merge_attention([out], [lse.swapaxes(1, 2)])

@@ -1,0 +1,66 @@
+"""Every config compiles to machine code for every GPU, with none present."""
+
+import jax
+import pytest
+
+import pallas_attn as pa
+from tests.softmax.problems import shapes
+from tests.support.compiling import TARGETS, assert_mosaic_compiles_cleanly, compile_for, needs_mosaic, with_gradients
+
+pytestmark = pytest.mark.compiles
+
+
+def training(implementation, inputs, *, packed=False, **options):
+    """Forward and backward, as (function, *args)."""
+    ids = jax.ShapeDtypeStruct(inputs["k"].shape[:2], "int32") if packed else None
+    options |= {"implementation": implementation, "causal": True}
+    return with_gradients(lambda inputs, ids: pa.flash_attention(**inputs, segment_ids=ids, **options)), inputs, ids
+
+
+def decoding(implementation, inputs):
+    def run(inputs, lengths):
+        return pa.flash_attention(**inputs, kv_lengths=lengths, implementation=implementation)
+
+    return run, inputs, jax.ShapeDtypeStruct(inputs["k"].shape[:1], "int32")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("key_dim", [64, 128, 256])
+def test_triton(target, dtype, key_dim):
+    compile_for(target, "triton", *training("triton", shapes(2, 1000, 1000, 4, 2, key_dim, dtype=dtype), packed=True))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_triton_with_a_bias_and_decoding(target):
+    inputs = shapes(2, 1000, 1000, 4, 2, 200, dtype="float16") | {"bias": jax.ShapeDtypeStruct((1000, 1000), "float32")}
+    compile_for(target, "triton", *training("triton", inputs, soft_cap=30.0))
+    compile_for(target, "triton", *decoding("triton", shapes(8, 1, 32768, 32, 8, 128)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((4, 4096, 4096, 32, 32, 64), {}),
+        ((2, 8192, 8192, 32, 8, 128), {"packed": True}),
+        ((2, 1001, 1001, 16, 2, 256, 128, "float16"), {"packed": True, "soft_cap": 30.0}),
+    ],
+    ids=str,
+)
+@needs_mosaic
+def test_mosaic(capfd, monkeypatch, sizes, options):
+    assert_mosaic_compiles_cleanly(capfd, monkeypatch, *training("mosaic", shapes(*sizes), **options))
+
+
+@needs_mosaic
+def test_mosaic_decoding_copies_no_cache(capfd, monkeypatch):
+    program = decoding("mosaic", shapes(1, 1, 131072, 16, 2, 256))
+    compiled = assert_mosaic_compiles_cleanly(capfd, monkeypatch, *program)
+    assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**23
+
+
+@needs_mosaic
+def test_a_long_sequence_trains_in_linear_memory(capfd, monkeypatch):
+    program = training("mosaic", shapes(1, 131072, 131072, 16, 2, 256))
+    compiled = assert_mosaic_compiles_cleanly(capfd, monkeypatch, *program)
+    assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**27

@@ -1,0 +1,70 @@
+"""Few queries on a long cache, whose keys are split into parts."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from pallas_attn.softmax import decoding
+from pallas_attn.softmax.mask import Band
+from tests.softmax.problems import problem, shapes, tiled_implementations, tiled_implementations_quickly
+from tests.support.running import Draw, assert_matches, ids_from, on, over, widened
+
+attention = pa.flash_attention
+
+
+@tiled_implementations
+def test_parts_of_a_cache_with_dead_slots(implementation):
+    inputs, lengths = problem(3, 800, batch=2, heads=4) | {"sinks": Draw().normal(4)}, np.int32([700, 2])
+    assert decoding.count_parts(inputs["k"], Band(), places=132) == 3
+    options = {"causal": True, "window": 600, "kv_lengths": lengths, "return_lse": True}
+    want = attention(**widened(inputs), **options, implementation="reference")
+    for name in "kv":
+        inputs[name][np.arange(800) >= lengths[:, None]] = np.nan
+    pa.testing.assert_close(on(implementation, attention, **options)(**inputs), want)
+
+
+@tiled_implementations_quickly
+def test_what_lies_past_a_length_changes_no_bit(implementation):
+    inputs, lengths = problem(1, 128, batch=4, heads=2), np.int32([1, 33, 64, 127])
+    results = []
+    for filling in 0, np.nan:
+        for name in "kv":
+            inputs[name][np.arange(128) >= lengths[:, None]] = filling
+        results.append(assert_matches(implementation, attention, inputs, kv_lengths=lengths)[0])
+    chex.assert_trees_all_equal(*results)
+
+
+@over("triton")
+@pytest.mark.parametrize("shape", [(2, 1, 1, 600), (6, 2, 600)], ids=str)
+def test_a_dense_mask_and_bias_fold_with_the_heads(implementation, shape):
+    draw, ids = Draw(1), (ids_from([(1, 1), (2, 1)], [(0, 1), (2, 1)]), ids_from(*[[(1, 290), (2, 310)]] * 2))
+    inputs = problem(2, 600, batch=2, heads=6, key_heads=2, key_dim=16, dtype="float32") | {"bias": draw.normal(*shape)}
+    assert_matches(implementation, attention, inputs, mask=draw.normal(*shape) < 1, segment_ids=ids)
+
+
+@over("reference", "xla", "triton", "mosaic on a GPU")
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_traced_length_outside_the_cache_gives_nan(implementation, queries):
+    run = jax.jit(on(implementation, attention, return_lse=True))
+    for result in run(**problem(queries, 80, batch=3), kv_lengths=np.int32([81, 80, -1])):
+        assert np.isnan(widened(result)[::2]).all() and np.isfinite(widened(result)[1]).all()
+
+
+@tiled_implementations_quickly
+def test_growing_lengths_compile_once(implementation, caplog):
+    inputs = jax.device_put(problem(1, 40))
+    run = on(implementation, attention, causal=True)
+    first = run(**inputs, kv_lengths=np.int32([1]))
+    chex.assert_trees_all_equal(first, inputs["v"][:, :1])
+    with jax.log_compiles():
+        for length in range(2, 22):
+            run(**inputs, kv_lengths=np.int32([length]))
+    assert "Compiling" not in caplog.text
+
+
+def test_the_parts_follow_the_window_and_not_the_capacity():
+    cache = shapes(1, 1, 131072, 16, 2, 256)["k"]
+    assert decoding.count_parts(cache, Band(None, 0), places=132) == 66
+    assert decoding.count_parts(cache, Band(1023, 0), places=132) == 4

@@ -1,0 +1,71 @@
+"""The mask against its definition, written out pair by pair, and the spans that let kernels skip tiles."""
+
+import itertools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import numpy as np
+
+import pallas_attn as pa
+from pallas_attn.softmax.mask import Band, Layout, Mask, Sight, spans, visible
+from tests.support.running import ids_from
+
+QUERIES, KEYS = 21, 27
+# 1 and 33 share a bucket of the table that finds ids.
+runs = st.lists(st.tuples(st.sampled_from([0, 1, 2, 33, -5]), st.integers(1, 14)), max_size=5)
+sides = st.none() | st.integers(0, 30) | st.just(2**40)
+
+
+def by_definition(band, length, query_ids, key_ids):
+    seen = np.zeros((QUERIES, KEYS), bool)
+    for i, j in itertools.product(range(QUERIES), range(length)):
+        position = i if band.top_left else i + length - QUERIES
+        is_near = (band.left is None or j >= position - band.left) and (
+            band.right is None or j <= position + band.right
+        )
+        seen[i, j] = is_near and query_ids[i] == key_ids[j] != 0
+    return seen
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(st.builds(Band, sides, sides, st.booleans()), st.integers(0, KEYS), runs, runs)
+def test_both_sides_see_the_definition_and_spans_hold_it(band, length, query_runs, key_runs):
+    query_ids, key_ids = (ids_from([*x, (1, size)])[:, :size] for x, size in ((query_runs, QUERIES), (key_runs, KEYS)))
+    mask = Mask(band, Layout(*jax.device_put((np.int32([length]), query_ids, key_ids))), 1, QUERIES, KEYS)
+    wanted = by_definition(band, length, query_ids[0], key_ids[0])
+    for sight, want in (mask.from_queries(), wanted), (mask.from_keys(), wanted.T):
+        columns = Sight(*(np.asarray(x).T for x in sight[:3]), np.asarray(sight.other_ids))
+        np.testing.assert_array_equal(visible(columns, np.arange(want.shape[1])), want)
+        for tile, (start, clear_start, clear_stop, stop) in enumerate(np.asarray(spans(sight, 4, 2))[0]):
+            rows = want[4 * tile : 4 * tile + 4]
+            assert 0 <= start <= clear_start <= clear_stop <= stop <= (want.shape[1] + 1) // 2
+            assert rows[:, 2 * start : 2 * stop].sum() == rows.sum()
+            assert rows[:, 2 * clear_start : 2 * clear_stop].sum() == len(rows) * 2 * (clear_stop - clear_start)
+
+
+def test_spans_skip_what_a_window_a_length_or_packing_hides():
+    def last_span(band, **layout):
+        return spans(Mask(band, Layout(**layout), 1, 1024, 1024).from_queries(), 128, 128)[0, -1].tolist()
+
+    assert last_span(Band(None, 0)) == [0, 0, 7, 8]
+    assert last_span(Band(255, 0)) == [5, 6, 7, 8]
+    assert last_span(Band(), lengths=np.int32([300])) == [0, 0, 2, 3]
+    ids = jax.device_put(ids_from([(900, 200), (3, 400), (77, 424)]))
+    assert last_span(Band(), query_ids=ids, key_ids=ids) == [4, 5, 8, 8]
+
+
+def test_what_the_options_mean():
+    """With equal logits and one-hot values, the output shows which keys each query sees."""
+
+    def seen(queries, **options):
+        q, v = np.zeros((1, queries, 1, 5), np.float32), np.eye(5, dtype=np.float32)[None, :, None]
+        out = pa.flash_attention(q, v, v, implementation="reference", **options)
+        return ["".join("x" if weight > 0 else "." for weight in row) for row in np.asarray(out)[0, :, 0]]
+
+    assert seen(2, causal=True) == ["xxxx.", "xxxxx"]
+    assert seen(3, window=2) == [".xxxx", "..xxx", "...xx"]
+    assert seen(3, window=2, causal=True) == [".xx..", "..xx.", "...xx"]
+    assert seen(3, window=(0, 1)) == ["..xx.", "...xx", "....x"]
+    assert seen(3, causal=True, kv_lengths=np.int32([2])) == [".....", "x....", "xx..."]
+    assert seen(2, segment_ids=(np.int32([[4, 0]]), np.int32([[4, 0, 2, 4, 4]]))) == ["x..xx", "....."]
