@@ -6,8 +6,10 @@ The names in `__all__` are the API. Every other module of the package is interna
 from pallas_attn import testing
 from pallas_attn.common.dispatch import explain
 from pallas_attn.common.segments import segment_ids_from_cu_seqlens
+from pallas_attn.conv.api import causal_conv1d
 from pallas_attn.delta.api import gated_delta_rule
 from pallas_attn.delta.states.api import gated_delta_states
+from pallas_attn.delta.step.api import gated_delta_rule_step
 from pallas_attn.linear.api import LinearState, linear_attention
 from pallas_attn.softmax.api import flash_attention
 from pallas_attn.softmax.jax_nn import dot_product_attention
@@ -15,10 +17,12 @@ from pallas_attn.softmax.merge import merge_attention
 
 __all__ = [
     "LinearState",
+    "causal_conv1d",
     "dot_product_attention",
     "explain",
     "flash_attention",
     "gated_delta_rule",
+    "gated_delta_rule_step",
     "gated_delta_states",
     "linear_attention",
     "merge_attention",

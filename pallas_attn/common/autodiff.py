@@ -46,3 +46,19 @@ def _backward(kernels: ModuleType, options: Any, saved: Any, cotangents: Any) ->
 
 
 run_kernels.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def without_gradient(launch: Callable[..., Any], options: Any, *operands: Any) -> Any:
+    """Runs `launch(*operands, options)`. It may stand in a differentiated function, if no gradient flows through it."""
+    return _once_differentiable(launch, options)(*operands)
+
+
+def _refuse_gradient(launch: Callable[..., Any], options: Any, saved: None, cotangents: Any) -> Any:
+    raise NotImplementedError(
+        f"The {options.backend.name!r} kernel of the decoding step has no gradient; "
+        "pass implementation='xla', or train with gated_delta_rule"
+    )
+
+
+without_gradient.defvjp(lambda *arguments: (without_gradient(*arguments), None), _refuse_gradient)

@@ -25,7 +25,7 @@ def shaped(name: str, value: Any, **axes: int | None) -> jax.Array:
         wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise ValueError(f"{name} must have shape [{wanted}], got {list(array.shape)}")
     for axis, size in zip(axes, array.shape, strict=True):
-        if size == 0:
+        if size == 0 and axes[axis] is None:
             raise ValueError(f"{name} has shape {list(array.shape)}: its {axis} axis must not be empty")
     return array
 

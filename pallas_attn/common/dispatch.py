@@ -59,13 +59,13 @@ def accepts_all(backend: Backend) -> None:
 def _cannot_import(module: str) -> str | None:
     try:
         importlib.import_module(module)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # the second is what a mismatch of versions raises
         return f"{module} cannot be imported ({error})"
     return None
 
 
 def _too_wide(head_dims: tuple[int, ...]) -> str | None:
-    if max(head_dims) > LARGEST_HEAD_DIM:
+    if max(head_dims, default=0) > LARGEST_HEAD_DIM:
         return f"its kernels take head dims up to {LARGEST_HEAD_DIM}, not {max(head_dims)}"
     return None
 
@@ -77,6 +77,20 @@ def triton_refusal(*head_dims: int) -> Refusal:
         if not backend.interpret and backend.device.capability < 80:
             return f"it needs an NVIDIA GPU of sm_80 or later, or interpret=True, and this is {backend.device}"
         return _too_wide(head_dims) or _cannot_import("jax.experimental.pallas.triton")
+
+    return refusal
+
+
+def jax_triton_refusal(*head_dims: int) -> Refusal:
+    """The limits that our Triton-language kernels share."""
+
+    def refusal(backend: Backend) -> str | None:
+        if backend.device.capability < 80:
+            return f"it needs an NVIDIA GPU of sm_80 or later, and this is {backend.device}"
+        if missing := _cannot_import("jax_triton"):
+            return f"it needs the jax-triton extra: {missing}"
+        launcher = importlib.import_module("pallas_attn.common.jax_triton")
+        return _too_wide(head_dims) or launcher.failure_to_lower(backend.device)
 
     return refusal
 

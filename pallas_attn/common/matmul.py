@@ -36,7 +36,7 @@ def matmul_for(backend: Backend, dtype: DTypeLike, *, wide: bool = False) -> Mat
     `wide` gives 16-bit inputs float32's range and at least 16 bits of each operand.
     """
     is_narrow = jnp.dtype(dtype).itemsize == 2
-    if is_narrow and backend.name == "triton" and not wide:
+    if is_narrow and backend.name in ("triton", "jax_triton") and not wide:
         return Matmul(dtype, lax.Precision.DEFAULT)
     if backend.device.capability < 80 or backend.interpret:  # no tensor cores for float32
         return Matmul(jnp.float32, lax.Precision.HIGHEST)

@@ -63,7 +63,8 @@ def _resets(segment_ids: jax.Array) -> jax.Array:
     return real & (previous >= 0) & (segment_ids != previous_id)
 
 
-def _in_place(segment_ids: jax.Array) -> Documents:
+def in_place(segment_ids: jax.Array) -> Documents:
+    """The documents where they lie, with one state a row."""
     position = jnp.arange(segment_ids.shape[1], dtype=jnp.int32)
     return Documents(segment_ids != 0, lax.cummax(jnp.where(_resets(segment_ids), position, -1), axis=1))
 
@@ -104,7 +105,7 @@ def over_documents(
     if segment_ids is None:
         return recurrence(tokens, Documents())
     if max_segments is None:
-        return recurrence(tokens, _in_place(segment_ids))
+        return recurrence(tokens, in_place(segment_ids))
     real, document = segment_ids != 0, jnp.cumsum(_resets(segment_ids), 1, dtype=jnp.int32)
     destination, source, bounds = jax.vmap(functools.partial(_alignment, max_segments))(real, document)
     aligned = jax.tree.map(lambda array: _take(array, source), tokens)

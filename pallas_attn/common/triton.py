@@ -40,11 +40,21 @@ def launch(
     grid: tuple[int, ...],
     schedule: Schedule,
     backend: Backend,
+    aliases: dict[int, int] | None = None,
 ) -> Any:
-    """Runs `kernel(input_refs, output_refs)` on whole arrays. Both are pytrees, in which None stays None."""
+    """Runs `kernel(input_refs, output_refs)` on whole arrays. Both are pytrees, in which None stays None.
+
+    `aliases` maps an input leaf's index to that of the output leaf which takes over its memory.
+    """
     parameters = pltriton.CompilerParams(num_warps=schedule.warps, num_stages=schedule.stages)
     call = pl.pallas_call(
-        kernel, [outputs], grid=grid, name=name, compiler_params=parameters, interpret=backend.interpret
+        kernel,
+        [outputs],
+        grid=grid,
+        name=name,
+        compiler_params=parameters,
+        interpret=backend.interpret,
+        input_output_aliases=aliases or {},
     )
     return call(inputs)[0]
 
@@ -56,6 +66,14 @@ def has_large_shared_memory(backend: Backend) -> bool:
 
 def block(index: Any, size: int) -> pl.Slice:
     return pl.ds(index * size, size)
+
+
+def count(indices: pl.Slice) -> jax.Array:
+    return indices.start + lax.iota(jnp.int32, int(indices.size))
+
+
+def inside(indices: pl.Slice, length: int | jax.Array) -> jax.Array:
+    return count(indices) < length
 
 
 def load_rows(view: Ref, valid: jax.Array | None) -> jax.Array:

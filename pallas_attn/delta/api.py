@@ -59,15 +59,8 @@ def gated_delta_rule(
     Returns:
       The output, with the shape and dtype of `v`, or `(output, state)`.
     """
-    q = checks.floating("q", q, batch=None, time=None, key_heads=None, K=None)
-    batch, time, key_heads, key_dim = q.shape
-    k = checks.floating("k", k, batch=batch, time=time, key_heads=key_heads, K=key_dim)
-    v = checks.floating("v", v, batch=batch, time=time, heads=None, V=None)
-    heads, value_dim = v.shape[2:]
-    checks.same_dtype(q=q, k=k, v=v)
-    checks.grouped("v", heads, "k", key_heads)
-    beta = checks.float32("beta", beta, batch=batch, time=time, heads=heads)
-    g = None if g is None else checks.float32("g", g, batch=batch, time=time, heads=heads)
+    q, k, v, g, beta = checked_tokens(q, k, v, g, beta)
+    (batch, time, heads, value_dim), key_dim = v.shape, k.shape[3]
     segment_ids, max_segments = checks.packing(segment_ids, max_segments, batch, time)
     if initial_state is not None:
         initial_state = checks.states(
@@ -86,6 +79,19 @@ def gated_delta_rule(
     backend = dispatch.choose("gated_delta_rule", order, implementation, interpret, precision)
     options = Options(backend, scale, qk_l2norm, return_state, max_segments)
     return _gated_delta_rule(options, (q, k, v, g, beta), initial_state, segment_ids)
+
+
+def checked_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> tuple[Any, ...]:
+    q = checks.floating("q", q, batch=None, time=None, key_heads=None, K=None)
+    batch, time, key_heads, key_dim = q.shape
+    k = checks.floating("k", k, batch=batch, time=time, key_heads=key_heads, K=key_dim)
+    v = checks.floating("v", v, batch=batch, time=time, heads=None, V=None)
+    heads = v.shape[2]
+    checks.same_dtype(q=q, k=k, v=v)
+    checks.grouped("v", heads, "k", key_heads)
+    beta = checks.float32("beta", beta, batch=batch, time=time, heads=heads)
+    g = None if g is None else checks.float32("g", g, batch=batch, time=time, heads=heads)
+    return q, k, v, g, beta
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -20,6 +20,7 @@ TARGETS = {
 
 HOPPER = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"  # our fastest kernels there
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later")
+needs_jax_triton = pytest.mark.skipif(not importlib.util.find_spec("jax_triton"), reason="needs the jax-triton extra")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +35,9 @@ def targeting(target):
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-def lower_for(target, function, *args):
+def lower_for(target, function, *args, **jit_options):
     with targeting(target):
-        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+        return jax.jit(function, **jit_options).trace(*args).lower(lowering_platforms=("cuda",))
 
 
 def kernels_in(lowered):
@@ -69,7 +70,7 @@ def _absent_device(target):
     return topologies.get_topology_desc(f"sm_{target}", "cuda", target_config=description, topology="1x1x1").devices[0]
 
 
-def compile_for(target, backend, function, *args):
+def compile_for(target, backend, function, *args, **jit_options):
     """Compiles a program that must hold kernels of `backend` alone. Too much shared memory is an error."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         pytest.skip("needs JAX's CUDA plugin: install the cuda12 or cuda13 extra")
@@ -78,7 +79,7 @@ def compile_for(target, backend, function, *args):
     from jax.interpreters.mlir import make_ir_context
     from jaxlib.xla_client import DeviceList
 
-    lowered = lower_for(target, function, *args)
+    lowered = lower_for(target, function, *args, **jit_options)
     assert {name for name, count in kernels_in(lowered).items() if count} == {backend}
     device = _absent_device(target)
     options = get_compile_options(1, 1, env_options_overrides={"xla_gpu_autotune_level": 0})

@@ -20,6 +20,7 @@ def over(*names):
         "mosaic": [pytest.mark.mosaic],
         "mosaic on a GPU": [pytest.mark.mosaic, pytest.mark.gpu],
         "cudnn": [pytest.mark.gpu],
+        "jax_triton": [pytest.mark.gpu],
     }
     return pytest.mark.parametrize(
         "implementation", [pytest.param(name.split()[0], marks=marks.get(name, ())) for name in names]

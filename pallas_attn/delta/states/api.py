@@ -1,7 +1,6 @@
 """`gated_delta_states`: checks its arguments, chooses an implementation and runs it."""
 
 import functools
-import importlib
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float
 from pallas_attn.common import checks, dispatch
 from pallas_attn.common.arrays import power_of_two, resize, resize_states
 from pallas_attn.common.autodiff import run_kernels
-from pallas_attn.delta.states import reference, xla
+from pallas_attn.delta.states import passes, reference, xla
 from pallas_attn.delta.states.chunk import Inputs, Options, decays
 
 
@@ -38,8 +37,8 @@ def gated_delta_states(
       g: log decays that are summed already (base e). They are used as given, with no floor.
       chunk_size: from 2 to 256 tokens. The last chunk may be shorter.
       initial_state: the state that enters the first chunk. None is zeros.
-      implementation: "triton", "xla" or "reference". None takes the first that can run here.
-      interpret: runs the named kernel in Pallas's CPU interpreter.
+      implementation: "triton", "jax_triton", "xla" or "reference". None takes the first that can run here.
+      interpret: runs the "triton" kernel in Pallas's CPU interpreter.
       precision: for float32 inputs, as in `gated_delta_rule`.
 
     Returns:
@@ -59,6 +58,7 @@ def gated_delta_states(
 
     order = {
         "triton": dispatch.triton_refusal(key_dim, u.shape[3]),
+        "jax_triton": dispatch.jax_triton_refusal(key_dim, u.shape[3]),
         "xla": dispatch.accepts_all,
         "reference": dispatch.accepts_all,
     }
@@ -73,13 +73,12 @@ def _gated_delta_states(
     (batch, _, heads, key_dim), value_dim = k.shape, u.shape[3]
     state = jnp.zeros((batch, heads, key_dim, value_dim), jnp.float32) if state is None else state
     to_end, across = decays(g, options.chunk_size)
-    if options.backend.name != "triton":
+    if options.backend.name in ("xla", "reference"):
         run = xla.run if options.backend.name == "xla" else reference.run
         return run(Inputs(k, w, u, to_end, across, state), options)
     k, w, u = (resize(x, {3: power_of_two(x.shape[3])}) for x in (k, w, u))
     inputs = Inputs(k, w, u, to_end, across, resize(state, {2: k.shape[3], 3: u.shape[3]}))
-    kernels = importlib.import_module("pallas_attn.delta.states.triton")
-    states, v_new, final = run_kernels(kernels, options, inputs, None)
+    states, v_new, final = run_kernels(passes, options, inputs, None)
     return (
         resize_states(states, key_dim, value_dim),
         resize(v_new, {3: value_dim}),

@@ -1,44 +1,21 @@
-"""The chunk recurrence on Pallas's Triton back end: one serial kernel, run forwards for S and in reverse for dS."""
+"""The scan on Pallas's Triton back end. One program carries some columns of one head's state."""
 
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.common.arrays import ceil_div, chunked, power_of_two, unchunked
-from pallas_attn.common.matmul import Matmul, matmul_for
+from pallas_attn.common.arrays import ceil_div
+from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.triton import Ref, Schedule, block, launch, load_rows, store_rows
-from pallas_attn.delta.states.chunk import Inputs, Options, write, write_gradient
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    dot: Matmul
-    chunk: int
-    rows: int  # tokens of a chunk taken at a time, so that any chunk fits shared memory
-    columns: int  # columns of the state that one program carries
-
-
-def _choose(inputs: Inputs, options: Options) -> Config:
-    key_dim, value_dim = inputs.state.shape[2:]
-    is_narrow = inputs.k.dtype.itemsize == 2
-    rows = min(power_of_two(options.chunk_size), 64 if is_narrow else 16)
-    columns = min(value_dim, 64 if is_narrow and key_dim <= 128 else 32)
-    return Config(matmul_for(options.backend, inputs.k.dtype), options.chunk_size, rows, columns)
-
-
-class Results(NamedTuple):
-    history: Ref  # the state that enters each step: S, or dS' in reverse
-    tiles: Ref  # v_new, or du in reverse
-    final: Ref
+from pallas_attn.delta.states.chunk import Inputs, write, write_gradient
+from pallas_attn.delta.states.passes import Config, Results
 
 
 def _kernel(config: Config, operands: tuple[Inputs, Ref], results: Results) -> None:
-    """In reverse, `u` and `state` hold the cotangents of v_new and of the final state, and `d_states` those of S."""
     inputs, d_states = operands
     time, chunks, reverse = inputs.k.shape[1], inputs.across.shape[1], d_states is not None
     columns, head, row = block(pl.program_id(0), config.columns), pl.program_id(1), pl.program_id(2)
@@ -69,42 +46,7 @@ def _kernel(config: Config, operands: tuple[Inputs, Ref], results: Results) -> N
     results.final[row, head, :, columns] = lax.fori_loop(0, chunks, advance, initial)
 
 
-def _scan(inputs: Inputs, d_states: jax.Array | None, options: Options) -> Results:
-    config, dtype = _choose(inputs, options), inputs.k.dtype
-    batch, heads, key_dim, value_dim = inputs.state.shape
-    results = Results(
-        jax.ShapeDtypeStruct((*inputs.across.shape, key_dim, value_dim), dtype),
-        jax.ShapeDtypeStruct(inputs.u.shape, dtype),
-        jax.ShapeDtypeStruct(inputs.state.shape, jnp.float32),
-    )
+def scan(inputs: Inputs, d_states: jax.Array | None, results: Results, config: Config, backend: Backend) -> Results:
+    batch, heads, _, value_dim = inputs.state.shape
     kernel, grid = functools.partial(_kernel, config), (value_dim // config.columns, heads, batch)
-    return launch(kernel, "delta_states", (inputs, d_states), results, grid, Schedule(), options.backend)
-
-
-def forward(inputs: Inputs, layout: None, options: Options) -> tuple[Any, Any]:
-    states, v_new, final = _scan(inputs, None, options)
-    return (states, v_new, final), (states, v_new)
-
-
-def backward(inputs: Inputs, layout: None, residuals: Any, cotangents: Any, options: Options) -> Inputs:
-    """The kernel gives dS' and du. The rest are products within each chunk, which XLA runs all at once."""
-    (states, v_new), (d_states, d_v_new, d_final) = residuals, cotangents
-    d_next, du, d_initial = _scan(inputs._replace(u=d_v_new, state=d_final), d_states, options)
-    precision = matmul_for(options.backend, inputs.k.dtype).precision
-
-    def times_state(tiles: jax.Array, states: jax.Array) -> jax.Array:
-        tiles = chunked(tiles, options.chunk_size, axis=1)
-        product = jnp.einsum(
-            "bcthv,bchkv->bcthk", tiles, states, precision=precision, preferred_element_type=jnp.float32
-        )
-        return unchunked(product, inputs.k.shape[1], axis=1)
-
-    written = times_state(v_new, d_next)
-    return Inputs(
-        k=(inputs.to_end[..., None] * written).astype(du.dtype),
-        w=-times_state(du, states).astype(du.dtype),
-        u=du,
-        to_end=jnp.sum(inputs.k.astype(jnp.float32) * written, -1),
-        across=jnp.sum(states.astype(jnp.float32) * d_next.astype(jnp.float32), (-2, -1)),
-        state=d_initial,
-    )
+    return launch(kernel, "delta_states", (inputs, d_states), results, grid, Schedule(), backend)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import keep, power_of_two
-from pallas_attn.common.triton import Ref, block
+from pallas_attn.common.triton import Ref, block, count, inside
 from pallas_attn.softmax.mask import Sight, Span, spans, visible
 from pallas_attn.softmax.tile import Logits, Statistics
 from pallas_attn.softmax.triton.config import Config
@@ -34,8 +34,8 @@ def _view(ref: Ref, row: jax.Array, tokens: pl.Slice, head: jax.Array, valid: An
     """A tile of one head, as wide as a power of two, and the mask of its entries that exist and are valid."""
     width, mask = power_of_two(ref.shape[3]), None if valid is None else valid[:, None]
     if width != ref.shape[3]:
-        inside = lax.iota(jnp.int32, width)[None] < ref.shape[3]
-        mask = inside if mask is None else mask & inside
+        exists = lax.iota(jnp.int32, width)[None] < ref.shape[3]
+        mask = exists if mask is None else mask & exists
     return ref.at[row, tokens, head, pl.ds(0 * row, width)], mask  # Pallas refuses a static slice past the end
 
 
@@ -43,20 +43,12 @@ def _load(view: Ref, mask: jax.Array | None) -> jax.Array:
     return pltriton.load(view) if mask is None else pltriton.load(view, mask=mask, other=np.zeros((), view.dtype))
 
 
-def _count(tokens: pl.Slice) -> jax.Array:
-    return tokens.start + lax.iota(jnp.int32, int(tokens.size))
-
-
-def _inside(tokens: pl.Slice, length: int | jax.Array) -> jax.Array:
-    return _count(tokens) < length
-
-
 def pair_view(ref: Ref, row: Any, head: Any, queries: pl.Slice, keys: pl.Slice) -> tuple[Ref, jax.Array]:
     """A tile of a mask or a bias, and which of its entries exist. An axis that broadcasts keeps its size of 1."""
     zero = 0 * row  # the interpreter's masked accesses take no Python int
     choices = (row, zero), (head, zero), (queries, pl.ds(zero, 1)), (keys, pl.ds(zero, 1))
     place: list[Any] = [choice[size == 1] for choice, size in zip(choices, ref.shape, strict=True)]
-    return ref.at[*place], _inside(place[2], ref.shape[2])[:, None] & _inside(place[3], ref.shape[3])[None]
+    return ref.at[*place], inside(place[2], ref.shape[2])[:, None] & inside(place[3], ref.shape[3])[None]
 
 
 class Program:
@@ -73,14 +65,14 @@ class Program:
         return [_load(*_view(ref, self.row, self.tokens, head, self.start < self.stop)) for ref in self.work.own]
 
     def store_own(self, ref: Ref, head: jax.Array, tile: jax.Array) -> None:
-        view, mask = _view(ref, self.row, self.tokens, head, _inside(self.tokens, ref.shape[1]))
+        view, mask = _view(ref, self.row, self.tokens, head, inside(self.tokens, ref.shape[1]))
         pltriton.store(view, tile.astype(ref.dtype), mask=mask)
 
     def zeros(self, ref: Ref) -> jax.Array:
         return jnp.zeros((self.config.own, power_of_two(ref.shape[3])), jnp.float32)
 
     def load_other(self, head: jax.Array, tokens: pl.Slice, is_edge: bool) -> list[jax.Array]:
-        valid = _inside(tokens, self.last_stop) if is_edge else None
+        valid = inside(tokens, self.last_stop) if is_edge else None
         if valid is not None and (ids := self.work.sight.other_ids) is not None:
             valid &= ids[self.row, tokens] != 0
         return [_load(*_view(ref, self.row, tokens, head, valid)) for ref in self.work.other]
@@ -97,7 +89,7 @@ class Program:
         if is_edge:
             rows = jax.tree.map(lambda vector: vector[:, None], (self.start, self.stop, self.ids))
             ids = jax.tree.map(lambda ref: ref[self.row, tokens][None], self.work.sight.other_ids)
-            scores = keep(visible(Sight._make([*rows, ids]), _count(tokens)[None]), scores, -jnp.inf)
+            scores = keep(visible(Sight._make([*rows, ids]), count(tokens)[None]), scores, -jnp.inf)
         return scores if dense is None else keep(dense, scores, -jnp.inf), slope
 
     def statistics(self, head: jax.Array, queries: pl.Slice) -> Statistics:

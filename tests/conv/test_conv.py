@@ -1,0 +1,124 @@
+"""`causal_conv1d` against its token scan."""
+
+import chex
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.support.compiling import TARGETS, compile_for, with_gradients
+from tests.support.packing import IDS
+from tests.support.running import (
+    Draw,
+    assert_results_close,
+    cotangents_for,
+    differentiate,
+    gradient_function,
+    ids_from,
+    in_pieces,
+    on,
+    over,
+    widened,
+)
+
+conv = pa.causal_conv1d
+implementations = over("xla", "triton")
+
+
+def problem(time, taps=4, channels=24, batch=1, dtype="float32"):
+    draw = Draw()
+    return {
+        "x": draw.normal(batch, time, channels).astype(jnp.dtype(dtype)),
+        "weight": draw.normal(taps, channels),
+        "bias": draw.normal(channels),
+        "initial_state": draw.normal(batch, taps - 1, channels).astype(jnp.dtype(dtype)),
+    }
+
+
+def assert_matches(implementation, inputs, **options):
+    got = differentiate(on(implementation, conv, return_state=True, **options), inputs)
+    want = differentiate(on("reference", conv, return_state=True, **options), widened(inputs))
+    chex.assert_trees_all_equal_shapes_and_dtypes(got[1], inputs)
+    assert_results_close(got, want, inputs["x"].dtype)
+
+
+@over("reference", "xla", "triton")
+def test_what_the_taps_and_the_state_mean(implementation):
+    x, ids = np.float32([9, 1, 2, 9, 3, 4, 5, 9])[None, :, None], np.int32([[0, 1, 1, 0, 1, 2, 2, 0]])
+    run = on(implementation, conv, activation=None, segment_ids=ids, return_state=True)
+    y, state = run(x, np.float32([[100], [10], [1]]), initial_state=np.float32([[[7], [8]]]))
+    assert (y.ravel().tolist(), state.ravel().tolist()) == ([0, 781, 812, 0, 203, 4, 45, 0], [4, 5])
+
+
+@implementations
+@pytest.mark.parametrize(("time", "taps", "dtype"), [(300, 4, "bfloat16"), (2, 5, "float16"), (9, 1, "float32")])
+def test_outputs_states_and_gradients(implementation, time, taps, dtype):
+    assert_matches(implementation, problem(time, taps, batch=2, dtype=dtype))
+
+
+@implementations
+def test_packing(implementation):
+    assert_matches(implementation, problem(IDS.shape[1]), segment_ids=IDS)
+
+
+@implementations
+def test_any_packing(implementation):
+    inputs = problem(12)
+    got, want = (jax.jit(on(name, conv, return_state=True)) for name in (implementation, "reference"))
+
+    @hypothesis.settings(max_examples=100)
+    @hypothesis.given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 5)), max_size=7))
+    def check(runs):
+        ids = ids_from([*runs, (0, 12)])[:, :12]
+        pa.testing.assert_close(got(**inputs, segment_ids=ids), want(**inputs, segment_ids=ids))
+
+    check()
+
+
+@implementations
+def test_nothing_leaks_from_padding_or_another_document(implementation):
+    ids, inputs = ids_from([(0, 2), (1, 5), (0, 1), (1, 4), (2, 6), (0, 2)]), problem(20)
+    run, cotangents = gradient_function(on(implementation, conv, segment_ids=ids)), cotangents_for(inputs["x"])
+    clean = jax.block_until_ready(run(inputs, cotangents))
+    inputs["x"][ids == 0] = cotangents[ids == 0] = np.nan
+    chex.assert_trees_all_equal(run(inputs, cotangents), clean)
+    assert not np.asarray(clean[1]["x"])[ids == 0].any()
+    inputs["x"][ids == 1] = np.nan
+    y, gradients = run(inputs, cotangents)
+    chex.assert_trees_all_equal((y[ids == 2], gradients["x"][ids == 2]), (clean[0][ids == 2], clean[1]["x"][ids == 2]))
+
+
+@over("xla")
+def test_the_state_hands_over(implementation):
+    inputs = problem(150)
+    run = on(implementation, conv, weight=inputs.pop("weight"), bias=inputs.pop("bias"), return_state=True)
+    assert_results_close(differentiate(in_pieces(run), inputs), differentiate(run, inputs), "float32")
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"weight": np.ones((24, 4), np.float32)}, ValueError, r"weight must have shape \[taps, channels=24\]"),
+        ({"activation": "gelu"}, ValueError, "activation must be 'silu' or None, got 'gelu'"),
+        ({"initial_state": np.ones((1, 4, 24), np.float32)}, ValueError, "initial_state must have shape .*held=3"),
+        ({"initial_state": np.ones((1, 3, 24), np.float16)}, TypeError, "must have one dtype"),
+        (problem(8, taps=9) | {"implementation": "triton"}, NotImplementedError, "up to 8 taps, not 9"),
+    ],
+)
+def test_bad_input(change, error, message):
+    with pytest.raises(error, match=message):
+        conv(**problem(8) | change)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("target", TARGETS)
+def test_compiles(target):
+    inputs = {
+        "x": jax.ShapeDtypeStruct((4, 4096, 8192), "bfloat16"),
+        "weight": jax.ShapeDtypeStruct((4, 8192), "float32"),
+    }
+    run = with_gradients(lambda inputs, ids: conv(**inputs, segment_ids=ids, implementation="triton"))
+    compile_for(target, "triton", run, inputs, jax.ShapeDtypeStruct((4, 4096), "int32"))

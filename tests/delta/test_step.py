@@ -1,0 +1,116 @@
+"""`gated_delta_rule_step` against the rule's token scan."""
+
+import functools
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.delta.problems import problem, shapes
+from tests.support.compiling import TARGETS, compile_for, lower_for, needs_jax_triton, targeting
+from tests.support.running import Draw, assert_matches, on, over, widened
+
+step = pa.gated_delta_rule_step
+implementations = over("reference", "xla", "triton", "jax_triton")
+
+
+def rule(inputs, state, **options):
+    return pa.gated_delta_rule(
+        **widened(inputs), initial_state=state, return_state=True, implementation="reference", **options
+    )
+
+
+@implementations
+@pytest.mark.parametrize(
+    ("time", "key_dim", "value_dim", "dtype"), [(1, 128, 128, "bfloat16"), (8, 200, 72, "float32")]
+)
+def test_matches_the_rule(implementation, time, key_dim, value_dim, dtype):
+    inputs = problem(time, batch=2, key_heads=2, heads=4, key_dim=key_dim, value_dim=value_dim, dtype=dtype)
+    state, options = Draw(1).normal(2, 4, key_dim, value_dim), {"qk_l2norm": True, "scale": 0.3}
+    got, want = on(implementation, step, **options)(**inputs, state=state), rule(inputs, state, **options)
+    pa.testing.assert_close(got[0], want[0])
+    pa.testing.assert_close(got[1], want[1])  # the state is exact float32, whatever the tokens are
+
+
+@implementations
+def test_slots(implementation):
+    inputs, pool = problem(2, batch=6, key_dim=16, value_dim=16, dtype="float32"), Draw(1).normal(5, 1, 16, 16)
+    inputs["v"][1] = np.nan
+    out, after = jax.jit(on(implementation, step))(**inputs, state=pool, slots=np.int32([3, -1, 0, 5, 2, 2]))
+    want = rule({name: x[[0, 2]] for name, x in inputs.items()}, pool[[3, 0]])
+    pa.testing.assert_close((np.asarray(out)[[0, 2]], np.asarray(after)[[3, 0]]), want)
+    np.testing.assert_array_equal(np.asarray(after)[[1, 2, 4]], pool[[1, 2, 4]])
+    assert not out[1].any() and np.isnan(out[3:]).all()
+
+
+@implementations
+def test_beta_is_not_rounded(implementation):
+    k, beta = jnp.eye(1, 16, dtype="bfloat16")[None, None], np.float32([[[0.62245935]]])
+    _, state = on(implementation, step)(k, k, jnp.ones_like(k), np.zeros((1, 1, 16, 16), np.float32), beta=beta)
+    assert (state[0, 0, 0] == beta.item()).all() and not state[0, 0, 1:].any()
+
+
+@over("triton", "jax_triton")
+def test_vmap_over_the_state_alone(implementation):
+    inputs, states = problem(1, key_dim=16, value_dim=16, dtype="float32"), Draw(1).normal(2, 1, 1, 16, 16)
+    got = jax.vmap(lambda state: on(implementation, step)(**inputs, state=state))(states)
+    pa.testing.assert_close(got, jax.vmap(functools.partial(rule, inputs))(states))
+
+
+def test_only_plain_jax_has_a_gradient():
+    inputs = problem(3, dtype="float32") | {"state": Draw(1).normal(1, 1, 64, 64)}
+    assert_matches("xla", step, inputs)
+    with pytest.raises(NotImplementedError, match="no gradient; pass implementation='xla'"):
+        jax.grad(lambda inputs: on("triton", step)(**inputs)[0].sum())(inputs)
+
+
+@pytest.mark.parametrize(
+    ("time", "options", "message"),
+    [
+        (9, {}, "1 to 8 tokens, got 9"),
+        (1, {"state": np.zeros((3, 1, 64, 64), np.float32)}, r"state must have shape \[batch=2"),
+        (1, {"slots": np.int32([1, 1])}, "slots must differ"),
+        (1, {"slots": np.int32([0, 2])}, "below the pool's size, 2"),
+    ],
+)
+def test_bad_input(time, options, message):
+    with pytest.raises(ValueError, match=message):
+        step(**problem(time, batch=2) | {"state": np.zeros((2, 1, 64, 64), np.float32)} | options)
+
+
+def pooled(implementation):
+    inputs = shapes(128, 1, 16, 32, 128, 128) | {"slots": jax.ShapeDtypeStruct((128,), "int32")}
+    run = functools.partial(step, qk_l2norm=True, implementation=implementation)
+    return (
+        lambda state, inputs: run(**inputs, state=state),
+        jax.ShapeDtypeStruct((200, 32, 128, 128), "float32"),
+        inputs,
+    )
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("target", TARGETS)
+def test_compiles_to_work_in_place(target):
+    memory = compile_for(target, "triton", *pooled("triton"), donate_argnums=0).get_compiled_memory_stats()
+    assert memory.alias_size_in_bytes == 200 * 32 * 128 * 128 * 4 and memory.temp_size_in_bytes < 2**21
+
+
+@pytest.mark.compiles
+@needs_jax_triton
+@pytest.mark.parametrize("target", [80, 90])
+def test_jax_triton_takes_over_when_the_back_end_is_gone(target, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    assert lower_for(target, *pooled(None)).as_text().count("@triton_kernel_call") == 1
+
+
+def test_jax_triton_declines_when_it_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    _, state, inputs = pooled(None)
+    with targeting(90):
+        explanation = pa.explain(step, **inputs, state=state, implementation="jax_triton")
+    chex.assert_equal(explanation.chosen, None)
+    assert "needs the jax-triton extra" in explanation.declined["jax_triton"]
