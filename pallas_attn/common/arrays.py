@@ -56,6 +56,12 @@ def keep(mask: jax.Array | None, array: jax.Array, other: float = 0.0) -> jax.Ar
     return jnp.where(mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim)), array, other)
 
 
+@jax.vmap
+def take_along_time(array: jax.Array, places: jax.Array) -> jax.Array:
+    """Each row's entries at its own places along the second axis. A place out of range takes the nearest entry."""
+    return array.at[places].get(mode="clip", wrap_negative_indices=False)
+
+
 def reciprocal(divisor: jax.Array) -> jax.Array:
     """1 / divisor, and 0 where the divisor is 0."""
     return keep(divisor != 0, 1 / keep(divisor != 0, divisor, 1.0))

@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 
+from pallas_attn.common.sharding import varying_like
+
 
 def _once_differentiable(launch: Callable[..., Any], options: Any) -> Callable[..., Any]:
     @jax.custom_jvp
     def guarded(*operands: Any) -> Any:
         with jax.enable_x64(False):  # kernels count in int32
-            return launch(*operands, options)
+            return varying_like(launch(*operands, options), operands)
 
     @guarded.defjvp
     def refuse(primals: Any, tangents: Any) -> Any:

@@ -113,6 +113,15 @@ def packing(segment_ids: Any, max_segments: Any, batch: int, time: int) -> tuple
     return segment_ids, None if max_segments is None else count("max_segments", max_segments)
 
 
+def sequence_axis(value: Any) -> Any:
+    if value is not None and not (isinstance(value, str) and value in jax.sharding.get_abstract_mesh().manual_axes):
+        raise ValueError(
+            f"sequence_axis must name one mesh axis of a jax.shard_map that surrounds the call, got {value!r}; "
+            f"the axes here are {jax.sharding.get_abstract_mesh().manual_axes}"
+        )
+    return value
+
+
 def states(name: str, value: Any, batch: int, max_segments: int | None, **axes: int) -> jax.Array:
     """A recurrence's initial state, with an axis of documents after the batch whether it had one or not."""
     if max_segments is None:

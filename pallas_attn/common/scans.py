@@ -12,6 +12,7 @@ from jax import lax
 
 from pallas_attn.common.arrays import chunked, keep, unchunked
 from pallas_attn.common.segments import CHUNK
+from pallas_attn.common.sharding import varying_like
 
 Step = Callable[[Any, Any], tuple[Any, jax.Array]]
 
@@ -52,13 +53,14 @@ def scan_tokens(
     # Checkpointed blocks of tokens: the gradient then holds a state for each block, not for each token.
     blocks = jax.tree.map(lambda array: chunked(array, min(CHUNK, time)), (tokens, ids))
     advance_block = jax.checkpoint(lambda carry, block: lax.scan(advance, carry, block))
-    (states, _, _), out = lax.scan(advance_block, (states, jnp.int32(0), jnp.zeros((), ids.dtype)), blocks)
+    start = varying_like((states, jnp.int32(0), jnp.zeros((), ids.dtype)), tokens)
+    (states, _, _), out = lax.scan(advance_block, start, blocks)
     return unchunked(out, time), states
 
 
 def scan_chunks(step: Step, states: Any, chunks: Any, bounds: jax.Array | None) -> tuple[jax.Array, Any]:
     """Runs the chunks in order, those within `bounds[n : n + 2]` from state n."""
-    step = jax.checkpoint(step)
+    step, states = jax.checkpoint(step), varying_like(states, chunks)
     if bounds is None:
         state, out = lax.scan(step, _at(states, 0), chunks)
         return out, _at(state, None)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from pallas_attn.common import checks
-from pallas_attn.common.arrays import keep, round_up
+from pallas_attn.common.arrays import keep, round_up, take_along_time
 
 CHUNK = 64  # tokens in a chunk; a kernel may use a divisor of it
 
@@ -53,7 +53,7 @@ class Documents(NamedTuple):
         return 1 if self.bounds is None else self.bounds.shape[1] - 1
 
 
-def _resets(segment_ids: jax.Array) -> jax.Array:
+def resets(segment_ids: jax.Array) -> jax.Array:
     """True where a real token's id differs from that of the real token before it."""
     real = segment_ids != 0
     position = jnp.arange(segment_ids.shape[1], dtype=jnp.int32)
@@ -63,10 +63,18 @@ def _resets(segment_ids: jax.Array) -> jax.Array:
     return real & (previous >= 0) & (segment_ids != previous_id)
 
 
+def end_ids(segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The ids of each row's first and last real token, or 0 if it has none."""
+    real = segment_ids != 0
+    places = jnp.stack([real.argmax(1), real.shape[1] - 1 - real[:, ::-1].argmax(1)], 1)
+    first, last = take_along_time(segment_ids.astype(jnp.int32), places).T
+    return first, last
+
+
 def in_place(segment_ids: jax.Array) -> Documents:
     """The documents where they lie, with one state a row."""
     position = jnp.arange(segment_ids.shape[1], dtype=jnp.int32)
-    return Documents(segment_ids != 0, lax.cummax(jnp.where(_resets(segment_ids), position, -1), axis=1))
+    return Documents(segment_ids != 0, lax.cummax(jnp.where(resets(segment_ids), position, -1), axis=1))
 
 
 def _alignment(count: int, real: jax.Array, document: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -106,7 +114,7 @@ def over_documents(
         return recurrence(tokens, Documents())
     if max_segments is None:
         return recurrence(tokens, in_place(segment_ids))
-    real, document = segment_ids != 0, jnp.cumsum(_resets(segment_ids), 1, dtype=jnp.int32)
+    real, document = segment_ids != 0, jnp.cumsum(resets(segment_ids), 1, dtype=jnp.int32)
     destination, source, bounds = jax.vmap(functools.partial(_alignment, max_segments))(real, document)
     aligned = jax.tree.map(lambda array: _take(array, source), tokens)
     out, states = recurrence(aligned, Documents(real=source < real.shape[1], bounds=bounds))

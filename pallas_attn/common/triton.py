@@ -16,6 +16,7 @@ from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.gates import Decay
 from pallas_attn.common.scans import firsts
 from pallas_attn.common.segments import Documents
+from pallas_attn.common.sharding import varying_axes
 
 # JAX warns at lowering, long after our call has returned. Users cannot act on it: when that back end is
 # gone, `triton` declines and the next implementation runs.
@@ -46,6 +47,8 @@ def launch(
 
     `aliases` maps an input leaf's index to that of the output leaf which takes over its memory.
     """
+    varying = jax.sharding.ManualAxisType(varying=varying_axes(inputs))
+    outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varying), outputs)
     parameters = pltriton.CompilerParams(num_warps=schedule.warps, num_stages=schedule.stages)
     call = pl.pallas_call(
         kernel,

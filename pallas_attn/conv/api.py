@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.common import checks, dispatch
+from pallas_attn.common import checks, dispatch, sharding
 from pallas_attn.common.autodiff import run_kernels
 from pallas_attn.common.segments import Documents, in_place
-from pallas_attn.conv import reference, state, xla
+from pallas_attn.conv import reference, sequence, state, xla
 from pallas_attn.conv.taps import Inputs, Options
 
+_AXES = {
+    "x": "batch time channels",
+    "weight": "taps channels",
+    "bias": "channels",
+    "initial_state": "batch held channels",
+    "segment_ids": "batch time",
+}
 _MOST_TAPS = 8  # on the kernel, which holds a window in registers
 _DECODING = 16  # tokens, up to which XLA's fused kernels are all that is needed
 
@@ -27,6 +34,7 @@ def causal_conv1d(
     initial_state: Float[Array, "batch taps-1 channels"] | None = None,
     return_state: bool = False,
     segment_ids: Int[Array, "batch time"] | None = None,
+    sequence_axis: str | None = None,
     implementation: str | None = None,
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
@@ -42,6 +50,8 @@ def causal_conv1d(
       return_state: also returns the inputs up to each row's last real token, to hand to the next call.
       segment_ids: the taps start afresh where the non-zero id changes. Id 0 is padding: its output and gradient are
         0, and inside a document it is a position that holds 0.
+      sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts. The
+        result is the unsplit call's, and states are the same on every device.
       implementation: "triton", "xla" or "reference". None takes "xla" for up to 16 tokens, and else the first
         that can run here.
       interpret: runs the named kernels in Pallas's CPU interpreter.
@@ -69,7 +79,8 @@ def causal_conv1d(
         "causal_conv1d", order | {"reference": dispatch.accepts_all}, implementation, interpret, precision
     )
     options = Options(backend, activation is not None, checks.flag("return_state", return_state))
-    return _causal_conv1d(options, (x, weight, bias), initial_state, segment_ids)
+    arrays = dict(zip(_AXES, (x, weight, bias, initial_state, segment_ids), strict=True))
+    return _causal_conv1d(options, checks.sequence_axis(sequence_axis), arrays)
 
 
 def _triton_refusal(taps: int, backend: dispatch.Backend) -> str | None:
@@ -78,21 +89,36 @@ def _triton_refusal(taps: int, backend: dispatch.Backend) -> str | None:
     return dispatch.triton_refusal()(backend)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _causal_conv1d(options: Options, arrays: Any, given: jax.Array | None, segment_ids: jax.Array | None) -> Any:
-    x, weight, bias = arrays
-    inputs = Inputs(x, weight, jnp.zeros_like(weight[0]) if bias is None else bias)
-    initial = jnp.zeros((len(x), len(weight) - 1, x.shape[2]), x.dtype) if given is None else given
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _causal_conv1d(options: Options, sequence_axis: str | None, arrays: dict[str, Any]) -> Any:
+    def on_shards(x: jax.Array, weight: jax.Array, bias: Any, initial_state: Any, segment_ids: Any) -> Any:
+        def run(x: jax.Array, given: jax.Array | None, ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+            inputs = Inputs(x, weight, jnp.zeros_like(weight[0]) if bias is None else bias)
+            return _on_one_device(options, inputs, given, ids)
+
+        if sequence_axis is None:
+            return run(x, initial_state, segment_ids)
+        return sequence.over_devices(run, x, _state_or_zeros(x, weight, initial_state), segment_ids, sequence_axis)
+
+    y, final = sharding.run_op(on_shards, options.backend, arrays, _AXES, (_AXES["x"], _AXES["initial_state"]))
+    return (y, final) if options.return_state else y
+
+
+def _state_or_zeros(x: jax.Array, weight: jax.Array, given: jax.Array | None) -> jax.Array:
+    return jnp.zeros((len(x), len(weight) - 1, x.shape[2]), x.dtype) if given is None else given
+
+
+def _on_one_device(options: Options, inputs: Inputs, given: Any, segment_ids: Any) -> tuple[jax.Array, jax.Array]:
+    initial = _state_or_zeros(inputs.x, inputs.weight, given)
     if options.backend.name == "reference":
-        y, final = reference.run(inputs, initial, segment_ids, options)
-        return (y, final) if options.return_state else y
+        return reference.run(inputs, initial, segment_ids, options)
     documents = Documents() if segment_ids is None else in_place(segment_ids)
     if options.backend.name == "xla":
         y = xla.run(inputs, documents, options)
     else:
         y = run_kernels(importlib.import_module("pallas_attn.conv.triton"), options, inputs, documents)
-    if given is not None and given.size:
+    if not initial.size:
+        return y, initial
+    if given is not None:
         y = state.with_initial(y, inputs, given, documents, options)
-    if not options.return_state:
-        return y
-    return y, state.final(x, initial, documents) if initial.size else initial
+    return y, state.final(inputs.x, initial, documents)

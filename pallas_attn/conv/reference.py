@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.common.arrays import keep
+from pallas_attn.common.sharding import varying_like
 from pallas_attn.conv.taps import Inputs, Options
 
 
@@ -24,7 +25,7 @@ def run(
         )
 
     def row(x: jax.Array, state: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (_, final, _), y = lax.scan(step, (state, state, jnp.zeros_like(ids[0])), (x, ids))
+        (_, final, _), y = lax.scan(step, varying_like((state, state, jnp.zeros_like(ids[0])), x), (x, ids))
         return y, final
 
     ids = jnp.ones(inputs.x.shape[:2], jnp.int32) if segment_ids is None else segment_ids

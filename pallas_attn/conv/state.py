@@ -5,14 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.common.arrays import keep
+from pallas_attn.common.arrays import keep, take_along_time
 from pallas_attn.common.segments import Documents
 from pallas_attn.conv import xla
 from pallas_attn.conv.taps import Inputs, Options
-
-
-def _take(array: jax.Array, places: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, places: row.at[places].get(mode="clip"))(array, places)
 
 
 def _ends(x: jax.Array, documents: Documents) -> tuple[jax.Array, jax.Array]:
@@ -26,7 +22,7 @@ def with_initial(y: jax.Array, inputs: Inputs, state: jax.Array, documents: Docu
     """Takes the outputs again for the tokens that see the state."""
     held = state.shape[1]
     places = _ends(y, documents)[0] + jnp.arange(min(held, y.shape[1]), dtype=jnp.int32)[None]
-    x, near = jax.tree.map(lambda array: _take(array, places), (inputs.x, documents))
+    x, near = jax.tree.map(lambda array: take_along_time(array, places), (inputs.x, documents))
     joined = inputs._replace(x=jnp.concatenate([state, keep(near.real, x)], 1))
     again = xla.run(joined, Documents(), options)[:, held:]
     if near.real is not None:  # padding and later documents were right already
@@ -38,11 +34,11 @@ def final(x: jax.Array, state: jax.Array, documents: Documents) -> jax.Array:
     """The last inputs up to each row's last real token, of its own document."""
     (first, after), held = _ends(x, documents), state.shape[1]
     places: Any = after - held + jnp.arange(held, dtype=jnp.int32)[None]
-    own = _take(x, jnp.maximum(places, 0))
+    own = take_along_time(x, places)
     if documents.real is not None and documents.begin is not None:
-        begin = _take(documents.begin, jnp.maximum(after - 1, 0))
+        begin = take_along_time(documents.begin, after - 1)
         own, state = (
-            keep(_take(documents.real, jnp.maximum(places, 0)) & (places >= begin), own),
+            keep(take_along_time(documents.real, places) & (places >= begin), own),
             keep(begin < 0, state),
         )
-    return jnp.where((places >= first)[..., None], own, _take(state, places - first + held))
+    return jnp.where((places >= first)[..., None], own, take_along_time(state, places - first + held))

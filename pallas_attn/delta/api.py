@@ -9,13 +9,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.common import checks, dispatch
+from pallas_attn.common import checks, dispatch, sequence, sharding
 from pallas_attn.common.arrays import keep, resize, resize_states
 from pallas_attn.common.autodiff import run_kernels
 from pallas_attn.common.gates import floored
 from pallas_attn.common.segments import Documents, over_documents
 from pallas_attn.delta import reference, xla
 from pallas_attn.delta.chunk import Inputs, Options, l2norm
+
+AXES = {
+    **dict.fromkeys(("q", "k"), "batch time key_heads K"),
+    "v": "batch time heads V",
+    **dict.fromkeys(("g", "beta"), "batch time heads"),
+    "initial_state": "batch documents heads K V",
+    "segment_ids": "batch time",
+}
 
 
 def gated_delta_rule(
@@ -31,6 +39,7 @@ def gated_delta_rule(
     return_state: bool = False,
     segment_ids: Int[Array, "batch time"] | None = None,
     max_segments: int | None = None,
+    sequence_axis: str | None = None,
     implementation: str | None = None,
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
@@ -51,6 +60,8 @@ def gated_delta_rule(
         output and gradients are 0.
       max_segments: gives each document its own initial and final state, on an axis of this size after the batch.
         The output of any further document is NaN.
+      sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts. The
+        result is the unsplit call's, and states are the same on every device.
       implementation: "mosaic", "triton", "xla" or "reference". None takes the first that can run here.
       interpret: runs the named kernels in Pallas's CPU interpreter.
       precision: for float32 inputs. None and "high" are three TF32 products, "default" is one, and "highest" is
@@ -78,7 +89,8 @@ def gated_delta_rule(
     }
     backend = dispatch.choose("gated_delta_rule", order, implementation, interpret, precision)
     options = Options(backend, scale, qk_l2norm, return_state, max_segments)
-    return _gated_delta_rule(options, (q, k, v, g, beta), initial_state, segment_ids)
+    arrays = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": initial_state, "segment_ids": segment_ids}
+    return _gated_delta_rule(options, checks.sequence_axis(sequence_axis), arrays)
 
 
 def checked_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> tuple[Any, ...]:
@@ -94,20 +106,53 @@ def checked_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> tuple[Any, ...]
     return q, k, v, g, beta
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _gated_delta_rule(options: Options, tokens: Any, states: jax.Array | None, segment_ids: jax.Array | None) -> Any:
-    q, k, v, g, beta = tokens
-    g = jnp.zeros_like(beta) if g is None else g
-    if states is None and options.backend.name not in dispatch.KERNELS:
-        states = jnp.zeros((len(v), options.max_segments or 1, v.shape[2], k.shape[3], v.shape[3]), jnp.float32)
-    if options.backend.name == "reference":
-        out, states = reference.run(Inputs(q, k, v, g, beta, states), segment_ids, options)
-    else:
-        chunked = functools.partial(_chunked, options, states)
-        out, states = over_documents(chunked, (q, k, v, g, beta), segment_ids, options.max_segments)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gated_delta_rule(options: Options, sequence_axis: str | None, arrays: dict[str, Any]) -> Any:
+    def on_shards(initial_state: Any, segment_ids: Any, **tokens: Any) -> tuple[jax.Array, Any]:
+        if tokens["g"] is None:
+            tokens["g"] = jnp.zeros_like(tokens["beta"])
+        inputs = Inputs(**tokens, states=initial_state)
+        if sequence_axis is None:
+            return _on_one_device(options, inputs, segment_ids)
+        return _over_devices(options, inputs, segment_ids, sequence_axis)
+
+    out, states = sharding.run_op(on_shards, options.backend, arrays, AXES, (AXES["v"], AXES["initial_state"]))
     if not options.return_state:
         return out
     return out, states if options.max_segments else states[:, 0]
+
+
+def _states_or_zeros(options: Options, inputs: Inputs) -> jax.Array:
+    (batch, _, heads, value_dim), key_dim = inputs.v.shape, inputs.k.shape[3]
+    zeros = jnp.zeros((batch, options.max_segments or 1, heads, key_dim, value_dim), jnp.float32)
+    return sharding.varying_like(zeros, inputs) if inputs.states is None else inputs.states
+
+
+def _over_devices(options: Options, inputs: Inputs, segment_ids: jax.Array | None, axis: str) -> Any:
+    """A device's M is the final state of its tokens with values of 0, from the identity."""
+    options, (batch, time, heads, _) = dataclasses.replace(options, return_state=True), inputs.v.shape
+    width = inputs.k.shape[3]
+    identity = jnp.broadcast_to(jnp.eye(width, dtype=jnp.float32), (batch, 1, heads, width, width))
+    probe = inputs._replace(v=jnp.zeros((batch, time, heads, width), inputs.v.dtype), states=identity)
+    whole = dataclasses.replace(options, max_segments=None)
+    return sequence.over_devices(
+        lambda states: _on_one_device(options, inputs._replace(states=states), segment_ids),
+        _on_one_device(whole, sharding.varying_like(probe, inputs), segment_ids)[1],
+        functools.partial(jnp.matmul, precision="highest"),
+        _states_or_zeros(options, inputs),
+        segment_ids,
+        options.max_segments,
+        axis,
+    )
+
+
+def _on_one_device(options: Options, inputs: Inputs, segment_ids: jax.Array | None) -> tuple[jax.Array, Any]:
+    if options.backend.name not in dispatch.KERNELS:
+        inputs = inputs._replace(states=_states_or_zeros(options, inputs))
+    if options.backend.name == "reference":
+        return reference.run(inputs, segment_ids, options)
+    chunked = functools.partial(_chunked, options, inputs.states)
+    return over_documents(chunked, inputs[:5], segment_ids, options.max_segments)
 
 
 def _chunked(options: Options, states: jax.Array | None, tokens: Any, documents: Documents) -> Any:

@@ -1,5 +1,6 @@
 """`linear_attention`: checks its arguments, chooses an implementation and runs it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,14 +9,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.common import checks, dispatch
+from pallas_attn.common import checks, dispatch, sequence, sharding
 from pallas_attn.common.arrays import keep, resize, resize_states
 from pallas_attn.common.autodiff import run_kernels
 from pallas_attn.common.gates import floored
-from pallas_attn.common.segments import Documents, over_documents
+from pallas_attn.common.segments import Documents, over_documents, resets
 from pallas_attn.linear import passes, reference, split, xla
 from pallas_attn.linear.chunk import Inputs, Options
 from pallas_attn.linear.scan import DECODING
+
+_AXES = {
+    "q": "batch queries heads K",
+    "k": "batch time key_heads K",
+    "v": "batch time key_heads V",
+    "g": "batch time key_heads",
+    "initial_state.kv": "batch documents key_heads K V",
+    "initial_state.k_sum": "batch documents key_heads K",
+    "segment_ids": "batch time",
+}
 
 
 class LinearState(NamedTuple):
@@ -39,6 +50,7 @@ def linear_attention(
     return_state: bool = False,
     segment_ids: Int[Array, "batch time"] | None = None,
     max_segments: int | None = None,
+    sequence_axis: str | None = None,
     implementation: str | None = None,
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
@@ -64,6 +76,8 @@ def linear_attention(
         output and gradients are 0.
       max_segments: gives each document its own initial and final state, on an axis of this size after the batch.
         The output of any further document is NaN.
+      sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts. The
+        result is the unsplit call's, and states are the same on every device.
       implementation: "mosaic", "triton", "xla" or "reference". None takes the first that can run here.
       interpret: runs the named kernels in Pallas's CPU interpreter.
       precision: for float32 inputs, as in `gated_delta_rule`.
@@ -103,7 +117,12 @@ def linear_attention(
     # Normalising cancels every scale but 0.
     scale, elu = float(scale != 0) if normalize else scale, isinstance(feature_map, str)
     options = Options(backend, scale, causal, elu, normalize, return_state, max_segments)
-    return _linear_attention(options, Inputs(q, k, v, g, *states), segment_ids)
+    if checks.sequence_axis(sequence_axis) is not None and causal and queries != time:
+        raise ValueError(
+            f"With sequence_axis, a causal call needs as many keys as queries, got {time} and {queries}; "
+            "run the extra keys in a call of their own, and pass its state on"
+        )
+    return _linear_attention(options, sequence_axis, dict(zip(_AXES, (q, k, v, g, *states, segment_ids), strict=True)))
 
 
 def _check_order(causal: bool, queries: int, time: int, **ordered: jax.Array | None) -> None:
@@ -146,24 +165,61 @@ def _mosaic_refusal(k: jax.Array, v: jax.Array, normalize: bool, backend: dispat
     return dispatch.mosaic_refusal(v.dtype, k.shape[3], v.shape[3])(backend)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _linear_attention(options: Options, inputs: Inputs, segment_ids: jax.Array | None) -> Any:
-    q, k, v, g, states, sums = inputs
-    queries, state_shape = q.shape[1], (len(k), options.max_segments or 1, *k.shape[2:])
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _linear_attention(options: Options, sequence_axis: str | None, arrays: dict[str, Any]) -> Any:
+    def on_shards(**arrays: Any) -> tuple[jax.Array, Any]:
+        *inputs, segment_ids = (arrays[name] for name in _AXES)
+        if sequence_axis is None:
+            return _on_one_device(options, Inputs(*inputs), segment_ids)
+        return _over_devices(options, Inputs(*inputs), segment_ids, sequence_axis)
+
+    results = "batch queries heads V", (_AXES["initial_state.kv"], _AXES["initial_state.k_sum"])
+    out, final = sharding.run_op(on_shards, options.backend, arrays, _AXES, results)
+    if not options.return_state:
+        return out
+    return out, LinearState(*(final if options.max_segments else jax.tree.map(lambda x: x[:, 0], final)))
+
+
+def _states_or_zeros(options: Options, inputs: Inputs) -> tuple[jax.Array, jax.Array | None]:
+    if inputs.states is not None:
+        return inputs.states, inputs.sums
+    shape = len(inputs.k), options.max_segments or 1, *inputs.k.shape[2:]
+    states, sums = jnp.zeros((*shape, inputs.v.shape[3]), jnp.float32), jnp.zeros(shape, jnp.float32)
+    return sharding.varying_like((states, sums if options.normalize else None), inputs)
+
+
+def _over_devices(options: Options, inputs: Inputs, segment_ids: jax.Array | None, axis: str) -> Any:
+    """A device's M is one number for each head: the product of its tokens' decays."""
+    options, initial = dataclasses.replace(options, return_state=True), _states_or_zeros(options, inputs)
+
+    def run(states: Any) -> tuple[jax.Array, Any]:
+        return _on_one_device(options, inputs._replace(states=states[0], sums=states[1]), segment_ids)
+
+    if not options.causal:  # each device starts from the sum of all the others' keys
+        own = jax.tree.map(functools.partial(keep, jax.lax.axis_index(axis) == 0), initial)
+        after = run(own)[1]
+        final = jax.lax.psum(after, axis)
+        return run(jax.tree.map(lambda final, after, own: final - after + own, final, after, own))[0], final
+
+    def scaled(decay: jax.Array, state: jax.Array) -> jax.Array:
+        return jnp.expand_dims(decay, range(3, state.ndim)) * state
+
+    g = jnp.zeros(inputs.k.shape[:3], jnp.float32) if inputs.g is None else inputs.g
+    decay = jnp.exp(floored(g, None if segment_ids is None else segment_ids != 0).sum(1, keepdims=True))
+    decay = keep(None if segment_ids is None else ~resets(segment_ids).any(1), decay)
+    return sequence.over_devices(run, decay, scaled, initial, segment_ids, options.max_segments, axis)
+
+
+def _on_one_device(options: Options, inputs: Inputs, segment_ids: jax.Array | None) -> tuple[jax.Array, Any]:
+    (q, k, v, g), (states, sums), queries = inputs[:4], _states_or_zeros(options, inputs), inputs.q.shape[1]
     if options.causal:  # queries of zeros stand beside the extra keys
         q = jnp.pad(q, ((0, 0), (k.shape[1] - queries, 0), (0, 0), (0, 0)))
-    if states is None and options.backend.name not in dispatch.KERNELS:
-        states = jnp.zeros((*state_shape, v.shape[3]), jnp.float32)
-    if sums is None and options.normalize:
-        sums = jnp.zeros(state_shape, jnp.float32)
     if options.backend.name == "reference":
         out, final = reference.run(Inputs(q, k, v, g, states, sums), segment_ids, options)
-    else:
-        chunked = functools.partial(_chunked, options, states, sums)
+    else:  # the kernels start from zeros without reading any
+        chunked = functools.partial(_chunked, options, states if options.backend.name == "xla" else inputs.states, sums)
         out, final = over_documents(chunked, (q, k, v, g), segment_ids, options.max_segments)
-    if not options.return_state:
-        return out[:, -queries:]
-    return out[:, -queries:], LinearState(*(final if options.max_segments else jax.tree.map(lambda x: x[:, 0], final)))
+    return out[:, -queries:], tuple(final)
 
 
 def _chunked(

@@ -8,12 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_attn.common import checks, dispatch
+from pallas_attn.common import checks, dispatch, sharding
 from pallas_attn.common.arrays import keep
-from pallas_attn.common.autodiff import run_kernels
-from pallas_attn.softmax import cudnn, decoding, passes, reference, xla
+from pallas_attn.softmax import cudnn, decoding, local, ring
 from pallas_attn.softmax.mask import Band, Layout
 from pallas_attn.softmax.tile import Inputs, Logits, Options
+
+# The fields of `Inputs` and of `Layout`, by the names that the caller knows.
+_AXES = {
+    "q": "batch queries heads K",
+    "k": "batch keys key_heads K",
+    "v": "batch keys key_heads V",
+    "bias": "#batch #heads queries keys",
+    "sinks": "heads",
+    "kv_lengths": "batch",
+    "segment_ids[0]": "batch queries",
+    "segment_ids[1]": "batch keys",
+    "mask": "#batch #heads queries keys",
+}
 
 
 def flash_attention(
@@ -31,6 +43,7 @@ def flash_attention(
     soft_cap: float | None = None,
     sinks: Float[Array, " heads"] | None = None,
     return_lse: bool = False,
+    sequence_axis: str | None = None,
     implementation: str | None = None,
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
@@ -58,6 +71,8 @@ def flash_attention(
       soft_cap: bounds the logits, before the bias.
       sinks: one more logit for each head, unscaled, with no value. It counts in the lse.
       return_lse: also returns each row's log-sum-exp, `[batch, queries, heads]` in float32, which has a gradient.
+      sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts. The
+        result is the unsplit call's, and there is no `mask`, `bias` or `kv_lengths`.
       implementation: "cudnn", "mosaic", "triton", "xla" or "reference". None takes the first that can run here,
         and tries our kernels first for decoding.
       interpret: runs the named kernels in Pallas's CPU interpreter.
@@ -78,9 +93,13 @@ def flash_attention(
         raise ValueError(f"soft_cap must be positive, or None for no cap, got {soft_cap}")
     logits = Logits(checks.scale(scale, key_dim), soft_cap, is_biased=bias is not None)
     return_lse = checks.flag("return_lse", return_lse)
-    order = order_for(inputs, layout, band, logits, return_lse)
+    if checks.sequence_axis(sequence_axis) is not None:
+        for name, value in {"mask": mask, "bias": bias, "kv_lengths": kv_lengths}.items():
+            if value is not None:
+                raise ValueError(f"{name} cannot be given with sequence_axis; hide keys with segment_ids instead")
+    order = order_for(inputs, layout, band, logits, needs_lse=return_lse or sequence_axis is not None)
     backend = dispatch.choose("flash_attention", order, implementation, interpret, precision)
-    return attend(Options(backend, band, logits), return_lse, inputs, layout)
+    return attend(Options(backend, band, logits, sequence_axis), return_lse, inputs, layout)
 
 
 def checked_arrays(tokens: dict[str, Any], bias: Any, mask: Any) -> tuple[Inputs, jax.Array | None]:
@@ -135,12 +154,12 @@ def checked_sides(name: str, sides: Any) -> tuple[int, int]:
 
 
 def order_for(
-    inputs: Inputs, layout: Layout, band: Band, logits: Logits, return_lse: bool
+    inputs: Inputs, layout: Layout, band: Band, logits: Logits, needs_lse: bool
 ) -> dict[str, dispatch.Refusal]:
     """The implementations, fastest first."""
     q, k, v = inputs[:3]
     refusals: dict[str, dispatch.Refusal] = {
-        "cudnn": functools.partial(cudnn.refusal, inputs, layout, band, logits, return_lse),
+        "cudnn": functools.partial(cudnn.refusal, inputs, layout, band, logits, needs_lse),
         "mosaic": functools.partial(_mosaic_refusal, inputs, layout),
         "triton": dispatch.triton_refusal(k.shape[3], v.shape[3]),
     }
@@ -159,12 +178,16 @@ def _mosaic_refusal(inputs: Inputs, layout: Layout, backend: dispatch.Backend) -
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(options: Options, return_lse: bool, inputs: Inputs, layout: Layout) -> Any:
-    if options.backend.name == "cudnn":
-        return cudnn.run(*inputs[:3], band=options.band, scale=options.logits.scale)
-    if options.backend.name in dispatch.KERNELS:
-        out, lse = run_kernels(passes, options, inputs, layout)
-    else:
-        out, lse = (xla if options.backend.name == "xla" else reference).run(inputs, layout, options)
-    if not return_lse:
-        return out
-    return out, lse if layout.query_ids is None else keep(layout.query_ids != 0, lse, -jnp.inf)
+    def on_shards(**arrays: Any) -> tuple[jax.Array, Any]:
+        leaves = [arrays[name] for name in _AXES]
+        inputs, layout = Inputs(*leaves[:5]), Layout(*leaves[5:])
+        if options.backend.name == "cudnn":
+            return cudnn.run(*inputs[:3], band=options.band, scale=options.logits.scale), None
+        out, lse = (local.attend if options.sequence_axis is None else ring.run)(options, inputs, layout)
+        return out, lse if layout.query_ids is None else keep(layout.query_ids != 0, lse, -jnp.inf)
+
+    arrays: dict[str, Any] = dict(zip(_AXES, (*inputs, *layout), strict=False))
+    out, lse = sharding.run_op(
+        on_shards, options.backend, arrays, _AXES, ("batch queries heads V", "batch queries heads")
+    )
+    return (out, lse) if return_lse else out

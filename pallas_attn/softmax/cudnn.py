@@ -1,5 +1,6 @@
 """cuDNN's attention through `jax.nn`, for the problems on which its meaning equals ours."""
 
+import concurrent.futures
 import functools
 import math
 
@@ -55,7 +56,8 @@ def _failure_to_compile(q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, band: 
         return out, pull(out)
 
     try:
-        jax.jit(train).lower(q, k, k).compile()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's trace and mesh
+            pool.submit(lambda: jax.jit(train).lower(q, k, k).compile()).result()
     except (RuntimeError, ValueError) as error:
         return f"it needs a cuDNN that takes this problem, forward and backward: {str(error).strip()[:200]}"
     return None

@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, Int
 
 from pallas_attn.common.arrays import ceil_div, chunked, keep, power_of_two, resize, round_up
 
+_ENDLESS = 2**30  # further than any sequence reaches, yet safe to add in int32
+
 
 @dataclasses.dataclass(frozen=True)
 class Band:
@@ -31,6 +33,8 @@ class Layout(NamedTuple):
     query_ids: Int[Array, "batch queries"] | None = None
     key_ids: Int[Array, "batch keys"] | None = None
     dense: Bool[Array, "#batch #heads #queries #keys"] | None = None
+    # Where the first query stands, if these queries and keys are parts of a longer sequence.
+    first_position: Int[Array, ""] | None = None
 
 
 class Sight(NamedTuple):
@@ -91,11 +95,12 @@ class Mask:
 
     @property
     def _first_position(self) -> Int[Array, "batch 1"]:
+        if self.layout.first_position is not None:
+            return jnp.full((self.batch, 1), self.layout.first_position)
         return jnp.zeros_like(self._lengths) if self.band.top_left else self._lengths - self.queries
 
     def _interval(self, centre: jax.Array, reach: tuple[Any, Any], end: Any, real: Any) -> tuple[Any, Any]:
-        endless = self.queries + self.keys
-        before, after = (endless if side is None else min(side, endless) for side in reach)
+        before, after = (_ENDLESS if side is None else min(side, _ENDLESS) for side in reach)
         start, stop = jnp.clip(centre - before, 0, end), jnp.clip(centre + after + 1, 0, end)
         return start, stop if real is None else jnp.where(real, stop, start)
 

@@ -38,11 +38,11 @@ def merge_attention(
     named = {f"outs[{n}]": checks.floating(f"outs[{n}]", out, **axes, V=width) for n, out in enumerate(outs)}
     checks.same_dtype(**named)
     checked = [checks.float32(f"lses[{n}]", lse, **axes) for n, lse in enumerate(lses)]
-    return _merge_attention(list(named.values()), checked)
+    return merge_by_lse(list(named.values()), checked)
 
 
 @jax.jit
-def _merge_attention(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def merge_by_lse(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     lse = jnp.stack(lses)
     out, running = merge(_NATURAL, jnp.stack(outs), Running(lse, jnp.ones_like(lse)), Running(LOWEST, 0.0))
     return out, _NATURAL.lse(running)

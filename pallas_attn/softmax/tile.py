@@ -119,3 +119,4 @@ class Options:
     backend: Backend
     band: Band
     logits: Logits
+    sequence_axis: str | None = None

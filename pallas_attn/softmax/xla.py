@@ -9,6 +9,7 @@ from jax import lax
 
 from pallas_attn.common.arrays import ceil_div, chunked, keep, reciprocal, unchunked
 from pallas_attn.common.matmul import Matmul, matmul_for
+from pallas_attn.common.sharding import varying_like
 from pallas_attn.softmax.mask import Layout, Mask, Sight, Span, spans, visible
 from pallas_attn.softmax.tile import Inputs, Logits, Options, Running, spread
 
@@ -62,7 +63,7 @@ def _attend(options: Options, dot: Matmul, initial: Running, keys: Any, queries:
 
     running = Running(*(jnp.broadcast_to(x[..., None], rows) for x in initial))
     tiles = jnp.arange(key_tiles, dtype=jnp.int32), *keys, _pair_tiles(pairs, columns, key_tiles, axis=3)
-    (out, running), _ = lax.scan(advance, (jnp.zeros((*rows, value_dim), jnp.float32), running), tiles)
+    (out, running), _ = lax.scan(advance, varying_like((jnp.zeros((*rows, value_dim), jnp.float32), running), q), tiles)
     return (out * reciprocal(running.total)[..., None]).astype(q.dtype), options.logits.lse(running)
 
 

@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 
 from pallas_attn.common.arrays import resize, round_up
 from pallas_attn.common.dispatch import Backend
+from pallas_attn.common.sharding import varying_like
 
 Ref = Any
 
@@ -58,7 +59,7 @@ def launch(
         compiler_params=_PARAMETERS,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if backend.interpret else None,
     )
-    return call(inputs)[0]
+    return varying_like(call(inputs)[0], inputs)
 
 
 class Role(NamedTuple):

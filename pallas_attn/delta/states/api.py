@@ -7,11 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_attn.common import checks, dispatch
+from pallas_attn.common import checks, dispatch, sharding
 from pallas_attn.common.arrays import power_of_two, resize, resize_states
 from pallas_attn.common.autodiff import run_kernels
 from pallas_attn.delta.states import passes, reference, xla
 from pallas_attn.delta.states.chunk import Inputs, Options, decays
+
+_AXES = {
+    **dict.fromkeys(("k", "w"), "batch time heads K"),
+    "u": "batch time heads V",
+    "g": "batch time heads",
+    "initial_state": "batch heads K V",
+}
 
 
 def gated_delta_states(
@@ -63,15 +70,20 @@ def gated_delta_states(
         "reference": dispatch.accepts_all,
     }
     backend = dispatch.choose("gated_delta_states", order, implementation, interpret, precision)
-    return _gated_delta_states(Options(backend, chunk_size), k, w, u, g, initial_state)
+    arrays = dict(zip(_AXES, (k, w, u, g, initial_state), strict=True))
+    return _gated_delta_states(Options(backend, chunk_size), arrays)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gated_delta_states(
-    options: Options, k: jax.Array, w: jax.Array, u: jax.Array, g: jax.Array, state: jax.Array | None
-) -> Any:
+def _gated_delta_states(options: Options, arrays: dict[str, Any]) -> Any:
+    results = "batch chunks heads K V", _AXES["u"], _AXES["initial_state"]
+    return sharding.run_op(functools.partial(_on_one_device, options), options.backend, arrays, _AXES, results)
+
+
+def _on_one_device(options: Options, k: jax.Array, w: jax.Array, u: jax.Array, g: jax.Array, initial_state: Any) -> Any:
     (batch, _, heads, key_dim), value_dim = k.shape, u.shape[3]
-    state = jnp.zeros((batch, heads, key_dim, value_dim), jnp.float32) if state is None else state
+    zeros = sharding.varying_like(jnp.zeros((batch, heads, key_dim, value_dim), jnp.float32), k)
+    state = zeros if initial_state is None else initial_state
     to_end, across = decays(g, options.chunk_size)
     if options.backend.name in ("xla", "reference"):
         run = xla.run if options.backend.name == "xla" else reference.run

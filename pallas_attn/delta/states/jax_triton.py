@@ -38,11 +38,11 @@ def delta_states(
     program, parts, chunks = tl.program_id(0).to(tl.int64), value_dim // width, tl.cdiv(time, chunk)
     row, head, dims = program // parts // heads, program // parts % heads, tl.arange(0, key_dim)
     columns = program % parts * width + tl.arange(0, width)
-    in_state, dtype = dims[:, None] * value_dim + columns[None, :], keys.dtype.element_ty
+    in_state = dims[:, None] * value_dim + columns[None, :]
     state = tl.load(initial + (row * heads + head) * key_dim * value_dim + in_state)
     for step in range(chunks):
         index = chunks - 1 - step if reverse else step
-        of_chunk, rounded = (row * chunks + index) * heads + head, state.to(dtype)
+        of_chunk, rounded = (row * chunks + index) * heads + head, state.to(keys.dtype.element_ty)
         tl.store(history + of_chunk * key_dim * value_dim + in_state, rounded)
         state *= tl.load(acrosses + of_chunk)
         if reverse:
@@ -57,10 +57,10 @@ def delta_states(
             to_end = tl.load(to_ends + tokens, valid, 0.0)
             if reverse:
                 tile = u + to_end * tl.dot(k, rounded, input_precision=precision)
-                state += tl.dot(tl.trans(w), (-tile).to(dtype), input_precision=precision)
+                state += tl.dot(tl.trans(w), (-tile).to(k.dtype), input_precision=precision)
             else:
                 tile = u - tl.dot(w, rounded, input_precision=precision)
-                state += tl.dot(tl.trans(k), (to_end * tile).to(dtype), input_precision=precision)
+                state += tl.dot(tl.trans(k), (to_end * tile).to(k.dtype), input_precision=precision)
             tl.store(tiles + tokens * value_dim + columns[None, :], tile, valid)
     tl.store(final + (row * heads + head) * key_dim * value_dim + in_state, state)
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.common import checks, dispatch
+from pallas_attn.common import checks, dispatch, sharding
 from pallas_attn.common.arrays import keep
 from pallas_attn.common.autodiff import without_gradient
 from pallas_attn.delta import chunk, reference
-from pallas_attn.delta.api import checked_tokens
+from pallas_attn.delta.api import AXES, checked_tokens
 from pallas_attn.delta.step import xla
 from pallas_attn.delta.step.token import Options, Tokens
 
@@ -79,6 +79,15 @@ def _checked_slots(slots: Any, batch: int, pool: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(options: Options, tokens: Tokens, state: jax.Array, slots: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    axes = AXES | {"state": "batch heads K V", "slots": "batch"}
+    if slots is not None:  # any row may reach any state, so neither can be split
+        axes = {name: names.replace("batch", "pool" if name == "state" else "slots") for name, names in axes.items()}
+    run, arrays = functools.partial(_on_one_device, options), tokens._asdict() | {"state": state, "slots": slots}
+    return sharding.run_op(run, options.backend, arrays, axes, (axes["v"], axes["state"]))
+
+
+def _on_one_device(options: Options, state: jax.Array, slots: jax.Array | None, **named: Any) -> Any:
+    tokens = Tokens(**named)
     tokens, is_valid = tokens._replace(g=jnp.zeros_like(tokens.beta) if tokens.g is None else tokens.g), None
     if slots is not None:
         is_valid = (slots < 0) | ((slots < len(state)) & ((slots[:, None] == slots[None]).sum(1) == 1))

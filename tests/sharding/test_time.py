@@ -1,0 +1,122 @@
+"""With time split over devices, results and gradients equal the unsplit call's."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.linear.problems import NORMALISED
+from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
+from tests.softmax.problems import problem as softmax_problem
+from tests.support.running import ON_GPU, assert_results_close, differentiate, gradient_function
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
+
+
+def split(problem, mesh, ids, **options):
+    op, inputs, axes, result_axes = problem
+    fixed = {} if ids is None else {"segment_ids": ids}
+    call = jax.shard_map(
+        lambda arrays: op(**arrays, **options, sequence_axis="time"),
+        mesh=mesh,
+        in_specs=(specs({key: axes[key] for key in inputs | fixed}, t="time"),),
+        out_specs=specs(result_axes, t="time"),
+        check_vma=not options.get("interpret"),
+    )
+    return lambda **inputs: call(inputs | fixed)
+
+
+def assert_equals_unsplit(problem, devices, ids=None, implementation="xla", **options):
+    whole = functools.partial(problem.op, segment_ids=ids, implementation="reference", **options)
+    want = differentiate(whole, problem.inputs)
+    mesh, options = (
+        mesh_of(jax.sharding.AxisType.Auto, time=devices),
+        options | {"interpret": implementation == "triton"},
+    )
+    run = gradient_function(split(problem, mesh, ids, implementation=implementation, **options))
+    compiled = run.lower(problem.inputs, None).compile()
+    assert_results_close(compiled(problem.inputs, None), want, "float32")
+    assert collectives_in(compiled.as_text()) <= {"collective-permute", "all-reduce"}
+
+
+@pytest.mark.parametrize(("name", "devices", "documents"), [("delta", 8, None), ("linear", 4, None), ("linear", 8, 4)])
+def test_recurrences_with_packing_and_states(name, devices, documents):
+    assert_equals_unsplit(problem_of(name, documents=documents), devices, IDS)
+
+
+def test_the_delta_rule_on_kernels_with_no_state_given():
+    problem = problem_of("delta")
+    del problem.inputs["initial_state"]
+    assert_equals_unsplit(problem, 4, implementation="triton")
+
+
+def test_documents_past_max_segments_give_nan():
+    problem = problem_of("linear", documents=2)
+    got = jax.jit(split(problem, mesh_of(jax.sharding.AxisType.Auto, time=4), IDS))(**problem.inputs)
+    want = problem.op(**problem.inputs, segment_ids=IDS)
+    np.testing.assert_array_equal(np.isnan(got[0]), np.isnan(want[0]))
+    pa.testing.assert_close(*jax.tree.map(np.nan_to_num, (got, want)))
+
+
+def test_linear_attention_without_an_order():
+    problem = problem_of("linear")
+    del problem.inputs["g"]
+    op = functools.partial(pa.linear_attention, causal=False, return_state=True, **NORMALISED)
+    assert_equals_unsplit(problem._replace(op=op), 4)
+
+
+@pytest.mark.parametrize("ids", [IDS, None, np.zeros_like(IDS)], ids=["packed", "plain", "empty"])
+def test_the_convolution(ids):
+    assert_equals_unsplit(problem_of("conv"), 8, ids)
+
+
+@pytest.mark.parametrize(
+    ("devices", "implementation", "options"),
+    [
+        (8, "xla", {"causal": True}),
+        (8, "reference", {"window": (10, 3)}),
+        (4, "triton", {"causal": True, "soft_cap": 3.0}),
+    ],
+    ids=str,
+)
+def test_softmax(devices, implementation, options):
+    assert_equals_unsplit(problem_of("softmax"), devices, IDS, implementation, **options)
+
+
+def test_softmax_with_more_keys_than_queries():
+    problem = problem_of("softmax")._replace(inputs=softmax_problem(16, 64, key_dim=8, dtype="float32"))
+    assert_equals_unsplit(problem, 4, implementation="reference", causal=True, window=20)
+
+
+def compiled_at(name, time, devices, **options):
+    problem = problem_of(name)
+    inputs = {
+        key: jax.ShapeDtypeStruct((2, time, *x.shape[2:]), x.dtype) if problem.axes[key] == "bth" else x
+        for key, x in problem.inputs.items()
+    }
+    call = split(problem, mesh_of(jax.sharding.AxisType.Auto, time=devices), None, **options)
+    return jax.jit(jax.grad(lambda inputs: call(**inputs)[0].sum())).lower(inputs)
+
+
+@pytest.mark.parametrize("name", ["delta", "linear", "conv"])
+def test_traffic_does_not_grow_with_the_length(name):
+    def sent(time):
+        lines = compiled_at(name, time, 4).as_text().splitlines()
+        return [line.split(" -> ")[-1] for line in lines if "collective_permute" in line]
+
+    assert sent(256) == sent(4096) != []
+
+
+def test_the_ring_holds_memory_for_its_own_part_only():
+    few, many = (compiled_at("softmax", 512 * n, n, causal=True).compile().memory_analysis() for n in (3, 8))
+    assert many.temp_size_in_bytes < 1.1 * few.temp_size_in_bytes
+
+
+def test_what_cannot_be_split():
+    problem, mesh = problem_of("softmax"), mesh_of(jax.sharding.AxisType.Auto, time=4)
+    with pytest.raises(ValueError, match=r"must name one mesh axis of a jax.shard_map"):
+        problem.op(**problem.inputs, sequence_axis="time")
+    with pytest.raises(ValueError, match="kv_lengths cannot be given with sequence_axis"):
+        split(problem, mesh, None, kv_lengths=np.int32([3, 3]))(**problem.inputs)
