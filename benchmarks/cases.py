@@ -27,6 +27,7 @@ class Case(abc.ABC):
     dtype: str = "bfloat16"
     packed: bool = False
     trains: ClassVar[bool] = True
+    donates: ClassVar[str | None] = None  # the input that the call updates in place, and returns last
 
     @abc.abstractmethod
     def inputs(self) -> Arrays:
@@ -84,6 +85,69 @@ class Delta(Case):
     def call(self, inputs: Arrays, **options: Any) -> Any:
         arguments: dict[str, Any] = inputs | options
         return pallas_attn.gated_delta_rule(**arguments, qk_l2norm=self.packed, return_state=self.packed)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaStep(Delta):
+    """One token of decoding, with l2norm."""
+
+    trains: ClassVar[bool] = False
+    donates: ClassVar[str | None] = "state"
+
+    def inputs(self) -> Arrays:
+        return super().inputs() | {"state": Draw(self, 50).normal(self.batch, self.many, self.key_dim, self.value_dim)}
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        arguments: dict[str, Any] = inputs | options
+        return pallas_attn.gated_delta_rule_step(**arguments, qk_l2norm=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Case):
+    """Four taps and SiLU, on the channels of `many` heads."""
+
+    def inputs(self) -> Arrays:
+        draw, channels = Draw(self), self.many * self.key_dim
+        return {"x": draw.tokens(1, channels)[:, :, 0], "weight": draw.normal(4, channels) / 2}
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        arguments: dict[str, Any] = inputs | options
+        return pallas_attn.causal_conv1d(**arguments)
+
+    def sample(self, array: jax.Array) -> jax.Array:
+        return array[..., -self.key_dim :]
+
+    def describe(self) -> str:
+        return f"{self.batch} x {self.time}, {self.many * self.key_dim} channels"
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaLayer(Case):
+    """A whole `GatedDeltaNet`. Its parameters are inputs, by their paths."""
+
+    features: int = 2048
+
+    def _layer(self, **options: Any) -> Any:
+        from flax import nnx
+
+        from pallas_attn.flax import GatedDeltaNet
+
+        sizes = self.many, self.features, self.many * self.value_dim, None, self.few
+        return GatedDeltaNet(*sizes, key_dim=self.key_dim, param_dtype=self.dtype, **options, rngs=nnx.Rngs(0))
+
+    @staticmethod
+    def _name(path: tuple[Any, ...]) -> str:
+        return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+
+    def inputs(self) -> Arrays:
+        parameters = {self._name(path): value for path, value in jax.tree.leaves_with_path(self._layer())}
+        return parameters | {"x": Draw(self).tokens(1, self.features)[:, :, 0]}
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: inputs[self._name(path)], self._layer(**options))(inputs["x"])
+
+    def sample(self, array: jax.Array) -> jax.Array:
+        return array  # every parameter's gradient depends on the whole batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +216,9 @@ CASES: dict[str, Case] = {
     "G4-g0": Delta(1, 32768, 2, 8, 128, 128, decays=False),
     "G5": Delta(8, 4096, 80, 80, 64, 128),
     "G6": Delta(4, 4096, 16, 32, 128, 128, packed=True),
+    "R1": DeltaStep(128, 1, 16, 32, 128, 128),
+    "C1": Convolution(4, 4096, 64, 64, 128, 128),
+    "N1": DeltaLayer(4, 4096, 16, 32, 128, 128),
     "L1": Linear(8, 4096, 32, 32, 256, 256, "float16"),
     "L2": Linear(4, 4096, 32, 32, 128, 128),
     "L3": Linear(4, 4096, 32, 32, 128, 128, normalize=True),

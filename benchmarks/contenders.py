@@ -84,6 +84,29 @@ class InJax:
         return self.run(which, 1)
 
 
+class InPlace(InJax):
+    """A forward pass that is given its state back each time, so that the state can be donated."""
+
+    def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
+        self.problem, self.name = problem, str(problem.case.donates)
+        self.state: Any = None
+        start, step = (
+            time.perf_counter(),
+            jax.jit(lambda state, rest: call(rest | {self.name: state}), donate_argnums=0),
+        )
+        self.step = step.lower(problem.shapes[0][self.name], problem.shapes[0]).compile()
+        self.seconds = {"forward": time.perf_counter() - start}
+
+    def run(self, which: str, calls: int) -> Any:
+        for _ in range(calls):
+            _, self.state = results = self.step(self.state, self.problem.arguments[0])
+        return jax.block_until_ready(results)
+
+    def results(self, which: str) -> Any:
+        self.state = self.problem.arguments[0][self.name].copy()
+        return jax.tree.map(jnp.copy, self.run(which, 1))
+
+
 class InTorch:
     def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
         import torch
@@ -127,7 +150,8 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         call = PEERS[name].load(problem.case)
         return InTorch(problem, call) if PEERS[name].is_torch else InJax(problem, lambda inputs, **_: call(**inputs))
-    return InJax(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
+    kind = InJax if problem.case.donates is None else InPlace
+    return kind(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.cases import Case, Delta, Linear, Softmax
+from benchmarks.cases import Case, Delta, DeltaLayer, DeltaStep, Linear, Softmax
 
 _PALLAS_MHA = "jax.experimental.pallas.ops.gpu.attention"  # up to jax 0.11
 
@@ -31,12 +31,40 @@ class Peer:
 def _fla(case: Case) -> Callable[..., Any]:
     os.environ["FLA_FLASH_QLA"] = "0"  # else FLA hands some shapes on to FlashQLA
     os.environ["FLA_CACHE_RESULTS"] = "0"  # else one case takes over another's tuning
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
     from fla.ops.linear_attn import chunk_linear_attn
 
+    if isinstance(case, DeltaLayer):
+        return _fla_layer(case)
+    if isinstance(case, DeltaStep):
+        return lambda state, **tokens: fused_recurrent_gated_delta_rule(
+            **tokens, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
     if isinstance(case, Linear):
         return lambda q, k, v: chunk_linear_attn(q, k, v, normalize=False)[0]
     return lambda q, k, v, g, beta: chunk_gated_delta_rule(q, k, v, g, beta)[0]
+
+
+def _fla_layer(case: DeltaLayer) -> Callable[..., Any]:
+    """It needs the flash-linear-attention package too. Our parameters go in as views."""
+    import torch
+    from fla.layers import GatedDeltaNet
+
+    with torch.device("meta"):
+        layer = GatedDeltaNet(
+            case.features, case.value_dim / case.key_dim, case.key_dim, case.few, case.many, norm_eps=1e-6
+        )
+    letters = {"query": "q", "key": "k", "value": "v", "gate": "g", "write": "b", "decay": "a"}
+
+    def call(x: Any, **ours: Any) -> Any:
+        theirs = {f"{letter}_proj.weight": ours[f"{name}.kernel"].flatten(1).T for name, letter in letters.items()}
+        for name in "query", "key", "value":
+            theirs[f"{letters[name]}_conv1d.weight"] = ours[f"{name}_conv.kernel"].flatten(1).T[:, None]
+        theirs |= {"A_log": ours["log_rate"], "dt_bias": ours["decay_bias"], "o_norm.weight": ours["norm.scale"]}
+        theirs["o_proj.weight"] = ours["out.kernel"].flatten(0, 1).T
+        return torch.func.functional_call(layer, theirs, x, strict=True)[0]
+
+    return call
 
 
 def _flash_qla(case: Case) -> Callable[..., Any]:
@@ -101,11 +129,16 @@ def _is_plain_linear(case: Case) -> bool:
 
 
 PEERS = {
-    "fla": Peer("fla", "fla-core", lambda case: _is_plain_delta(case) or _is_plain_linear(case), _fla),
+    "fla": Peer(
+        "fla",
+        "fla-core",
+        lambda case: _is_plain_delta(case) or _is_plain_linear(case) or isinstance(case, DeltaLayer),
+        _fla,
+    ),
     "flashqla": Peer(
         "flash_qla",
         "flash-qla",
-        lambda case: _is_plain_delta(case) and case.key_dim == case.value_dim == 128,
+        lambda case: _is_plain_delta(case) and case.trains and case.key_dim == case.value_dim == 128,
         _flash_qla,
     ),
     "cudnn": Peer("jax", "jax", _is_dense_softmax, _cudnn, is_torch=False),

@@ -7,7 +7,7 @@ pytest.importorskip("tqdm", reason="needs the bench extra")
 pytest.importorskip("matplotlib", reason="needs the bench extra")
 
 from benchmarks import contenders, report, workers
-from benchmarks.cases import Delta
+from benchmarks.cases import Convolution, Delta, DeltaLayer, DeltaStep, Softmax, SoftmaxStep
 
 CASE = Delta(2, 70, 2, 4, 16, 16, packed=True)
 
@@ -31,3 +31,22 @@ def test_a_wrong_result_is_not_timed():
     wrong = contenders.InJax(contenders.Problem(CASE), lambda inputs, **layout: CASE.call(inputs, scale=0.3, **layout))
     with pytest.raises(AssertionError, match="The forward pass is wrong"):
         contenders.measure(wrong)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Softmax(2, 70, 2, 4, 16, 16, packed=True),
+        SoftmaxStep(2, 70, 2, 4, 16, 16),
+        DeltaStep(2, 1, 2, 4, 16, 16),
+        Convolution(2, 70, 2, 2, 16, 16),
+        pytest.param(DeltaLayer(2, 70, 2, 4, 16, 16, "float16", features=32), marks=pytest.mark.flax),
+    ],
+    ids=lambda case: type(case).__name__,
+)
+def test_each_kind_of_case_passes_its_check_and_runs_again(case):
+    if isinstance(case, DeltaLayer):
+        pytest.importorskip("flax", reason="needs the flax extra")
+    contender = contenders.prepare(problem := contenders.Problem(case), "xla")
+    assert all(0 < problem.check(which, contender.results(which)) < 1e-2 for which in problem.passes)
+    assert jax.tree.leaves(contender.run("forward", 2))

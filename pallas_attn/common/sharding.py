@@ -41,7 +41,12 @@ def _mesh_of(arrays: Any) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def _mesh_axes(entry: Any) -> tuple[Any, ...]:
+def is_explicit(arrays: Any) -> bool:
+    return bool(_mesh_of(arrays).explicit_axes)
+
+
+def mesh_axes(entry: Any) -> tuple[Any, ...]:
+    """Those in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
@@ -50,7 +55,7 @@ def find_splits(arrays: Mapping[str, Any], axes: Mapping[str, str]) -> dict[str,
     splits: dict[str, tuple[Any, ...]] = {}
     for name, array in arrays.items():
         spec = () if array is None else jax.typeof(array).sharding.spec
-        for axis, over in zip(axes[name].replace("#", "").split(), map(_mesh_axes, spec), strict=False):
+        for axis, over in zip(axes[name].replace("#", "").split(), map(mesh_axes, spec), strict=False):
             if not over:
                 continue
             if axis not in _KINDS:
@@ -94,7 +99,7 @@ def over_shards(
     present = {name: array for name, array in arrays.items() if array is not None}
     specs = {name: spec_of(axes[name], splits, array.shape) for name, array in present.items()}
     for name, spec in specs.items():
-        for axis, size, over in zip(axes[name].split(), present[name].shape, map(_mesh_axes, spec), strict=True):
+        for axis, size, over in zip(axes[name].split(), present[name].shape, map(mesh_axes, spec), strict=True):
             if size % (devices := math.prod(mesh.shape[mesh_axis] for mesh_axis in over)):
                 raise ValueError(
                     f"{name} has {size} {axis}, which cannot be split over the {devices} devices of the mesh axes "

@@ -47,7 +47,9 @@ def kernels_in(lowered):
 
 
 @functools.cache
-def _absent_device(target):
+def absent_devices(target, count=1):
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        pytest.skip("needs JAX's CUDA plugin: install the cuda12 or cuda13 extra")
     from jax.experimental import topologies
 
     kind, cores, kib = TARGETS[target]
@@ -67,13 +69,14 @@ def _absent_device(target):
         block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
         device_memory_size: {80 << 30} l2_cache_size: {40 << 20} memory_bandwidth: {2 * 10**12}
       }}"""
-    return topologies.get_topology_desc(f"sm_{target}", "cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(
+        f"sm_{target}", "cuda", target_config=description, topology=f"1x1x{count}"
+    ).devices
 
 
 def compile_for(target, backend, function, *args, **jit_options):
     """Compiles a program that must hold kernels of `backend` alone. Too much shared memory is an error."""
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        pytest.skip("needs JAX's CUDA plugin: install the cuda12 or cuda13 extra")
+    (device,) = absent_devices(target)
     from jax.extend.backend import get_compile_options
     from jax.extend.mlir import ir
     from jax.interpreters.mlir import make_ir_context
@@ -81,7 +84,6 @@ def compile_for(target, backend, function, *args, **jit_options):
 
     lowered = lower_for(target, function, *args, **jit_options)
     assert {name for name, count in kernels_in(lowered).items() if count} == {backend}
-    device = _absent_device(target)
     options = get_compile_options(1, 1, env_options_overrides={"xla_gpu_autotune_level": 0})
     return device.client.compile(ir.Module.parse(lowered.as_text(), make_ir_context()), DeviceList((device,)), options)
 

@@ -243,14 +243,14 @@ def _carry(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
     columns = job.columns(carrier)
     # The transposed layout pairs elements that are neighbours in a [K, V] array.
     stored = plgpu.Layout.WGMMA_TRANSPOSED
-    if spans.initial is None:
-        state = idioms.zeros(_wide(arrays).shape[3])
-    else:
-        state = plgpu.load(transposed(job.of_span(spans.initial).at[:, columns]), layout=stored, optimized=False)
+    state = idioms.zeros(_wide(arrays).shape[3])
+    if spans.initial is not None:  # a bare load would keep `shard_map`'s varying type, which the loop then drops
+        initial = plgpu.load(transposed(job.of_span(spans.initial).at[:, columns]), layout=stored, optimized=False)
+        state += plgpu.layout_cast(initial, TILE)
     sums = [(buffers.sums.at[carrier], columns)] if job.recurrence.sums_follow_values else []
     with _holding_sums(job, spans.sums, results.sums, sums):
         step = functools.partial(_step, job, arrays, results, buffers)
-        state = lax.fori_loop(0, job.steps, step, plgpu.layout_cast(state, TILE))
+        state = lax.fori_loop(0, job.steps, step, state)
     if results.final is not None:
         final = transposed(job.of_span(results.final).at[:, columns])
         pl.when(job.leads_group(results.final))(lambda: idioms.store_plain(final, plgpu.layout_cast(state, stored)))

@@ -1,0 +1,22 @@
+"""Flax NNX layers on pallas_attn's ops. The names in `__all__` are the API, and every other module is internal."""
+
+import importlib.util as _util
+
+if _util.find_spec("flax") is None:
+    raise ImportError("pallas_attn.flax needs Flax: install pallas-attn with its `flax` extra")
+
+from pallas_attn.flax.adapter import attention_fn
+from pallas_attn.flax.attention import Attention
+from pallas_attn.flax.gated_delta_net import GatedDeltaNet, GatedDeltaNetCache
+from pallas_attn.flax.key_cache import AttentionCache
+from pallas_attn.flax.linear import LinearAttention, LinearAttentionCache
+
+__all__ = [
+    "Attention",
+    "AttentionCache",
+    "GatedDeltaNet",
+    "GatedDeltaNetCache",
+    "LinearAttention",
+    "LinearAttentionCache",
+    "attention_fn",
+]

@@ -1,0 +1,185 @@
+"""A softmax attention layer."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from pallas_attn.common import checks, sequence
+from pallas_attn.common.arrays import keep
+from pallas_attn.common.segments import resets
+from pallas_attn.flax import key_cache
+from pallas_attn.flax.key_cache import AttentionCache
+from pallas_attn.flax.layer import Layer, follow_ids
+from pallas_attn.flax.parts import HeadNorm, Initializer, default_kernel_init
+from pallas_attn.softmax.api import flash_attention
+
+
+class Attention(Layer):
+    """Projections, rotary positions and `flash_attention`.
+
+    Positions start at 0 in each document and skip padding, unless a window makes padding inside a document count.
+
+    Args:
+      num_heads: the query heads.
+      in_features: the width of the input.
+      qkv_features: the width of all query heads together. None is `in_features`.
+      out_features: None is `in_features`.
+      num_kv_heads: the heads of k and v, which divide `num_heads`. None is `num_heads`.
+      causal: a cache needs it.
+      window: as in `flash_attention`.
+      rope_base: the base of RoPE's wavelengths, or None for no RoPE. Dim `i` turns with dim `i + rope_dim / 2`, as
+        in Hugging Face's Llama and Qwen.
+      rope_dim: how many of each head's leading dims turn. None is all.
+      normalize_qk: an RMS norm of each head's q and k, before RoPE.
+      use_bias: in the projections.
+      epsilon: of the RMS norms.
+      dtype: of the computation. None is the common dtype of the input and the parameters.
+      param_dtype: of the parameters.
+      kernel_init: for the projections.
+      implementation: as in `flash_attention`.
+      interpret: as in `flash_attention`.
+      rngs: for the initial values.
+    """
+
+    _cache_axes = AttentionCache("batch keys key_heads K", "batch keys key_heads V", "batch keys", "batch", "batch")
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        out_features: int | None = None,
+        num_kv_heads: int | None = None,
+        *,
+        causal: bool = True,
+        window: int | tuple[int, int] | None = None,
+        rope_base: float | None = 10000.0,
+        rope_dim: int | None = None,
+        normalize_qk: bool = False,
+        use_bias: bool = False,
+        epsilon: float = 1e-6,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        kernel_init: Initializer = default_kernel_init,
+        implementation: str | None = None,
+        interpret: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(
+            (num_heads, in_features, qkv_features, out_features, num_kv_heads),
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            implementation=implementation,
+            interpret=interpret,
+            rngs=rngs,
+        )
+        self.num_kv_heads, self.causal, self.window = self._key_heads, checks.flag("causal", causal), window
+        self.rope_base, self.rope_dim = _checked_rope(rope_base, rope_dim, self.head_dim)
+        self.query = self._projection(rngs, heads=num_heads, dim=self.head_dim)
+        self.key, self.value = (
+            self._projection(rngs, key_heads=self.num_kv_heads, dim=self.head_dim) for _ in range(2)
+        )
+        norm = functools.partial(HeadNorm, self.head_dim, checks.number("epsilon", epsilon), param_dtype)
+        self.query_norm, self.key_norm = (
+            norm() if checks.flag("normalize_qk", normalize_qk) else None for _ in range(2)
+        )
+
+    def init_cache(self, batch: int, capacity: int) -> AttentionCache:
+        """An empty cache for documents of up to `capacity` tokens.
+
+        Nothing is ever overwritten: a row that goes past the capacity gives NaN until it starts a new document.
+        """
+        if not self.causal:
+            raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
+        slots = checks.count("batch", batch), checks.count("capacity", capacity)
+        keys, values = (jnp.zeros((*slots, *self.key.kernel.shape[1:]), self._cache_dtype()) for _ in range(2))
+        return AttentionCache(
+            keys, values, jnp.zeros(slots, bool), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32)
+        )
+
+    def _rotated(self, x: jax.Array, norm: HeadNorm | None, positions: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32) if norm is None else norm(x)
+        if self.rope_base is None:
+            return wide.astype(x.dtype)
+        half = self.rope_dim // 2
+        frequencies = (self.rope_base ** (-np.arange(half) / half)).astype(np.float32)
+        angles = positions.astype(jnp.float32)[..., None, None] * frequencies[None, None, None]
+        (first, second, rest), cos, sin = jnp.split(wide, [half, 2 * half], 3), jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], 3).astype(x.dtype)
+
+    def _places(self, x: jax.Array, segment_ids: Any, sequence_axis: str | None) -> tuple[Any, jax.Array]:
+        """Each token's document, numbered from 1 so that no id comes back, and its position there."""
+        time = x.shape[1]
+        start = 0 if sequence_axis is None else lax.axis_index(sequence_axis) * time
+        if segment_ids is None:
+            return None, jnp.broadcast_to(start + jnp.arange(time, dtype=jnp.int32), x.shape[:2])
+        ids = segment_ids if sequence_axis is None else sequence.gathered(segment_ids, sequence_axis)
+        real, begins = ids != 0, resets(ids)
+        counted = jnp.cumsum(real, 1, dtype=jnp.int32)
+        counted = counted if self.window is None else jnp.cumsum(counted > 0, 1, dtype=jnp.int32)
+        places = (
+            keep(real, 1 + jnp.cumsum(begins, 1, dtype=jnp.int32), 0),
+            counted - lax.cummax(keep(begins, counted, 1), 1),
+        )
+        documents, positions = (lax.dynamic_slice_in_dim(array, start, time, axis=1) for array in places)
+        return documents, positions
+
+    def _mix(self, x: jax.Array, segment_ids: Any, cache: Any, sequence_axis: str | None) -> tuple[jax.Array, Any]:
+        attend: Any = functools.partial(flash_attention, causal=self.causal, window=self.window, **self._choice())
+        documents, positions = self._places(x, segment_ids, sequence_axis)
+        if cache is not None:
+            self._check_cached_call(x, segment_ids, cache, sequence_axis)
+            goes_on, last_id = follow_ids(cache.last_id, segment_ids, None)
+            cache = cache._replace(length=keep(goes_on, cache.length, 0), last_id=last_id)
+            in_first = jnp.ones_like(positions, bool) if documents is None else documents == 1
+            positions += keep(in_first, jnp.broadcast_to(cache.length[:, None], positions.shape), 0)
+        q, k = (
+            self._rotated(self.query(x), self.query_norm, positions),
+            self._rotated(self.key(x), self.key_norm, positions),
+        )
+        v = self.value(x)
+        if cache is None:
+            return attend(q, k, v, segment_ids=documents, sequence_axis=sequence_axis), None
+
+        cache = key_cache.written(cache, k, v, in_first, positions)
+        out = key_cache.read(attend, cache, q, in_first, positions, has_gaps=self.window is not None)
+        if documents is None or x.shape[1] == 1:
+            return out, cache
+        # Any later documents lie wholly in this call, and the last of them takes the row's cache over.
+        out = jnp.where(in_first[..., None, None], out, attend(q, k, v, segment_ids=keep(~in_first, documents, 0)))
+        last = documents.max(1, keepdims=True)
+        cache = cache._replace(length=keep(last[:, 0] <= 1, cache.length, 0))
+        return out, key_cache.written(cache, k, v, (documents == last) & (last > 1), positions)
+
+    def _check_cached_call(
+        self, x: jax.Array, segment_ids: Any, cache: AttentionCache, sequence_axis: str | None
+    ) -> None:
+        if sequence_axis is not None or not self.causal:
+            raise ValueError("Attention's cache needs causal=True, and cannot be given with sequence_axis")
+        heads, dim = self.key.kernel.shape[1:]
+        capacity = checks.floating("cache.keys", cache.keys, batch=len(x), capacity=None, key_heads=heads, K=dim).shape[
+            1
+        ]
+        if segment_ids is None and x.shape[1] > capacity:
+            raise ValueError(f"x has {x.shape[1]} tokens, and the cache has a capacity of only {capacity}")
+
+
+def _checked_rope(base: Any, dim: Any, head_dim: int) -> tuple[float | None, int]:
+    if base is None:
+        if dim is not None:
+            raise ValueError(f"rope_dim={dim!r} needs a rope_base")
+        return None, 0
+    base, dim = (
+        checks.number("rope_base", base),
+        checks.count("rope_dim", head_dim if dim is None else dim, 1, head_dim),
+    )
+    if base <= 0 or dim % 2:
+        raise ValueError(f"RoPE needs a positive rope_base and an even rope_dim, got {base} and {dim}")
+    return base, dim

@@ -1,0 +1,61 @@
+"""Softmax attention's cache. Each row holds one document, whose token at position p lies in slot p."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_attn.common.arrays import keep, take_along_time
+
+
+class AttentionCache(NamedTuple):
+    keys: Any  # [batch, capacity, key_heads, dim], after RoPE
+    values: Any
+    is_token: Any  # [batch, capacity]: False in the slot of padding within a document, which only a window keeps
+    length: Any  # [batch]: the slots in use. It passes the capacity if a row has overflowed.
+    last_id: Any  # [batch]
+
+
+@jax.vmap
+def _put(row: jax.Array, places: jax.Array, items: jax.Array) -> jax.Array:
+    return row.at[places].set(items.astype(row.dtype), mode="drop")
+
+
+def written(
+    cache: AttentionCache, k: jax.Array, v: jax.Array, chosen: jax.Array, positions: jax.Array
+) -> AttentionCache:
+    """The cache with the chosen tokens added. Those past its capacity are counted, and not stored."""
+    capacity = cache.keys.shape[1]
+    slots, is_old = (
+        keep(chosen, positions, capacity),
+        jnp.arange(capacity, dtype=jnp.int32)[None] < cache.length[:, None],
+    )
+    return cache._replace(
+        keys=_put(cache.keys, slots, k),
+        values=_put(cache.values, slots, v),
+        is_token=_put(cache.is_token & is_old, slots, chosen),
+        length=jnp.maximum(cache.length, keep(chosen, positions + 1, 0).max(1)),
+    )
+
+
+def read(
+    attend: Callable[..., jax.Array],
+    cache: AttentionCache,
+    q: jax.Array,
+    chosen: jax.Array,
+    positions: jax.Array,
+    has_gaps: bool,
+) -> jax.Array:
+    """The attention of the chosen queries, which are the last ones written, to the cache."""
+    time, dtype = q.shape[1], q.dtype
+    ids = (jnp.ones_like(positions), cache.is_token.astype(jnp.int32)) if has_gaps else None
+
+    def run(q: jax.Array) -> jax.Array:
+        out = attend(q.astype(cache.keys.dtype), cache.keys, cache.values, kv_lengths=cache.length, segment_ids=ids)
+        return out.astype(dtype)
+
+    if time == 1:
+        return run(q)
+    places = keep(chosen, time - cache.length[:, None] + positions, time)  # the op's last query stands at its last key
+    return take_along_time(run(_put(jnp.zeros_like(q), places, q)), places)

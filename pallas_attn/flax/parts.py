@@ -1,0 +1,51 @@
+"""The small modules that layers are made of. Each names its parameters' axes, and works on any share of the heads."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+Initializer = Callable[..., jax.Array]
+default_kernel_init = jax.nn.initializers.lecun_normal()
+
+
+class Projection(nnx.Module):
+    """Maps the last axes of its input, `inputs`, to `outputs`. Both give each axis's name and size."""
+
+    def __init__(
+        self,
+        inputs: dict[str, int],
+        outputs: dict[str, int],
+        *,
+        use_bias: bool,
+        kernel_init: Initializer,
+        param_dtype: Any,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.axes = (("kernel", " ".join([*inputs, *outputs])), ("bias", " ".join(outputs)))
+        self.contracted = len(inputs)
+        matrix = kernel_init(rngs.params(), (math.prod(inputs.values()), math.prod(outputs.values())), param_dtype)
+        self.kernel = nnx.Param(matrix.reshape(*inputs.values(), *outputs.values()))
+        self.bias = nnx.Param(jnp.zeros(tuple(outputs.values()), param_dtype)) if use_bias else None
+
+    def __call__(self, x: jax.Array, summed_over: tuple[Any, ...] = ()) -> jax.Array:
+        """`summed_over` holds the mesh axes over which the input's axes are split."""
+        y = jnp.tensordot(x, self.kernel[...].astype(x.dtype), self.contracted)
+        y = lax.psum(y, summed_over) if summed_over else y
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)[None, None]
+
+
+class HeadNorm(nnx.Module):
+    """RMS normalisation of each head, in float32, with one scale for all heads."""
+
+    def __init__(self, head_dim: int, epsilon: float, param_dtype: Any) -> None:
+        self.axes, self.epsilon = (("scale", "dim"),), epsilon
+        self.scale = nnx.Param(jnp.ones(head_dim, param_dtype))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x, scale = x.astype(jnp.float32), self.scale[...].astype(jnp.float32)[None, None, None]
+        return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * scale

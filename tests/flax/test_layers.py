@@ -1,0 +1,167 @@
+"""Caches, packing, dtypes and checkpoints of the three layers."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from tests.flax.layers import FEATURES, KINDS, Attention, GatedDeltaNet, cache_for, each_layer, layer_of, nnx, tokens
+from tests.support.running import ON_GPU, ids_from
+
+pytestmark = pytest.mark.flax
+
+
+@pytest.fixture(autouse=True)
+def exact_projections():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@functools.partial(jax.jit, donate_argnums=3)
+def call(layer, x, ids=None, cache=None):
+    return layer(x, ids, cache=cache)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_calls_with_a_cache_equal_one_call(kind):
+    """Documents end inside calls and between them, an id comes back, and padding leads and interrupts."""
+    ids = ids_from([(0, 2), (3, 4), (0, 2), (3, 8), (5, 2), (3, 1), (7, 7), (2, 2)], [(1, 12), (2, 15), (0, 1)])
+    layer, x = layer_of(kind), tokens(2, 28)
+    x[ids == 0] = np.nan
+    cache, pieces = cache_for(layer, 2), []
+    for part in np.s_[0:12, 12:13, 13:25, 25:26, 26:27, 27:28]:
+        y, cache = call(layer, x[:, part], ids[:, part], cache)
+        pieces.append(y)
+    want = call(layer, x, ids)
+    pa.testing.assert_close(jnp.concatenate(pieces, 1), want)
+    pa.testing.assert_close(want[1:, 12:27], call(layer, x[1:, 12:27]))
+    assert not np.asarray(want)[ids == 0].any()
+
+
+@each_layer
+def test_rows_of_different_lengths_prefill_then_decode_under_scan(kind):
+    layer, x, lengths = layer_of(kind), tokens(2, 15), np.int32([12, 5])
+    _, cache = call(layer, x[:, :12], np.int32(np.arange(12) < lengths[:, None]), cache_for(layer, 2))
+    places = (lengths[:, None] + np.arange(3))[..., None]
+    following = np.take_along_axis(x, places, 1).swapaxes(0, 1)[:, :, None]
+    _, decoded = jax.lax.scan(lambda cache, x: layer(x, cache=cache)[::-1], cache, following)
+    want = np.take_along_axis(np.asarray(call(layer, x)), places, 1)
+    pa.testing.assert_close(decoded[:, :, 0].swapaxes(0, 1), want)
+
+
+def test_a_few_packed_tokens_on_the_step_kernel():
+    layer, x = layer_of("delta", implementation="triton", interpret=not ON_GPU), tokens(2, 8)
+    ids = ids_from([(1, 4), (0, 1), (2, 2), (3, 1)], [(1, 5), (0, 1), (1, 1), (0, 1)])
+    first, cache = call(layer, x[:, :4], ids[:, :4], cache_for(layer, 2))
+    second, _ = call(layer, x[:, 4:], ids[:, 4:], cache)
+    pa.testing.assert_close(
+        jnp.concatenate([first, second], 1), call(layer_of("delta", implementation="reference"), x, ids)
+    )
+
+
+def test_a_full_cache_gives_nan_and_keeps_what_it_holds():
+    layer, x = layer_of("softmax"), tokens(2, 5)
+    _, cache = call(layer, x[:, :4], np.int32([[1, 1, 1, 1], [1, 1, 0, 0]]), cache_for(layer, 2, capacity=4))
+    held = np.array(cache.keys[0])
+    y, cache = call(layer, x[:, 4:], np.int32([[1], [1]]), cache)
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all() and cache.length.tolist() == [5, 3]
+    np.testing.assert_array_equal(cache.keys[0], held)
+    assert np.isfinite(call(layer, x[:, 4:], np.int32([[2], [1]]), cache)[0]).all()
+    with pytest.raises(ValueError, match="5 tokens, and the cache has a capacity of only 4"):
+        layer(x, cache=cache_for(layer, 2, capacity=4))
+
+
+@each_layer
+def test_bfloat16_starts_at_a_sound_scale_and_every_parameter_learns(kind):
+    layer, x = layer_of(kind, dtype=jnp.bfloat16), tokens(2, 20)
+    y, gradients = jax.jit(
+        lambda layer: (layer(x), jax.grad(lambda layer: jnp.square(layer(x).astype("float32")).sum())(layer))
+    )(layer)
+    assert y.dtype == jnp.bfloat16 and 0.2 < y.astype("float32").std() < 2
+    assert all(g.dtype == jnp.float32 and np.isfinite(g).all() and np.any(g) for g in jax.tree.leaves(gradients))
+    cache = cache_for(layer, 2)
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(call, layer, x, None, cache)[1], cache)
+
+
+def stored_shapes(tree):
+    paths = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x.shape for path, x in paths}
+
+
+def test_what_users_store_keeps_its_format():
+    """A change here breaks stored checkpoints and caches, and needs a migration."""
+    shared = {
+        "out.kernel": (4, 8, 12),
+        "query.kernel": (12, 4, 8),
+        "key.kernel": (12, 2, 8),
+        "value.kernel": (12, 2, 8),
+    }
+    assert stored_shapes(layer_of("linear")) == shared | {"decay.kernel": (12, 2), "norm.scale": (8,)}
+    biases = {"out.bias": (12,), "query.bias": (4, 8), "key.bias": (2, 8), "value.bias": (2, 8)}
+    assert stored_shapes(layer_of("softmax")) == shared | biases | {"query_norm.scale": (8,), "key_norm.scale": (8,)}
+    assert stored_shapes(layer_of("delta")) == {
+        **dict.fromkeys(("query.kernel", "key.kernel"), (12, 2, 16)),
+        **dict.fromkeys(("value.kernel", "gate.kernel"), (12, 4, 8)),
+        **dict.fromkeys(("write.kernel", "decay.kernel"), (12, 4)),
+        **dict.fromkeys(("query_conv.kernel", "key_conv.kernel"), (4, 2, 16)),
+        **dict.fromkeys(("log_rate", "decay_bias"), (4,)),
+        **{"value_conv.kernel": (4, 4, 8), "norm.scale": (8,), "out.kernel": (4, 8, 12)},
+    }
+    assert [stored_shapes(cache_for(layer_of(kind), 1)) for kind in ("delta", "normalised", "softmax")] == [
+        {
+            "state": (1, 4, 16, 8),
+            "queries": (1, 3, 2, 16),
+            "keys": (1, 3, 2, 16),
+            "values": (1, 3, 4, 8),
+            "last_id": (1,),
+        },
+        {"kv": (1, 4, 8, 8), "k_sum": (1, 4, 8), "last_id": (1,)},
+        {"keys": (1, 40, 2, 8), "values": (1, 40, 2, 8), "is_token": (1, 40), "length": (1,), "last_id": (1,)},
+    ]
+
+
+@each_layer
+def test_an_orbax_checkpoint_restores(kind, tmp_path):
+    orbax = pytest.importorskip("orbax.checkpoint", reason="needs Orbax")
+    layer, other, x = layer_of(kind), layer_of(kind, seed=1), tokens(1, 15)
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "layer", nnx.state(layer))
+        checkpointer.wait_until_finished()
+        nnx.update(other, checkpointer.restore(tmp_path / "layer", nnx.state(other)))
+    chex.assert_trees_all_equal(call(other, x), call(layer, x))
+
+
+@each_layer
+def test_inside_a_linen_module(kind):
+    from flax import linen
+
+    class Block(linen.Module):
+        @linen.compact
+        def __call__(self, x, ids):
+            cls, options = KINDS[kind]
+            return x + nnx.bridge.to_linen(cls, 4, FEATURES, 32, **options, name="mixer")(x, ids)
+
+    x, ids, layer = tokens(1, 9), ids_from([(1, 4), (2, 5)]), layer_of(kind)
+    variables = {"params": {"mixer": nnx.to_pure_dict(nnx.state(layer))}}
+    chex.assert_trees_all_equal_shapes(jax.eval_shape(Block().init, jax.random.key(0), x, ids), variables)
+    pa.testing.assert_close(jax.jit(Block().apply)(variables, x, ids), x + call(layer, x, ids))
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="num_heads=5 must divide qkv_features=12"):
+        GatedDeltaNet(5, 12, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="an even rope_dim"):
+        Attention(4, 12, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="A cache needs causal=True"):
+        layer_of("softmax", causal=False).init_cache(1, 8)
+    layer = layer_of("delta")
+    with pytest.raises(ValueError, match=r"x must have shape \[batch, time, features=12\]"):
+        layer(np.ones((1, 4, 7), np.float32))
+    with pytest.raises(TypeError, match="must be the GatedDeltaNetCache from init_cache, got AttentionCache"):
+        layer(tokens(1, 2), cache=cache_for(layer_of("softmax"), 1))
+    with pytest.raises(ValueError, match="cache has 3 rows, and x has 1"):
+        layer(tokens(1, 2), cache=layer.init_cache(3))

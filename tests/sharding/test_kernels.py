@@ -1,0 +1,66 @@
+"""Sharded programs with the real kernels, under the default `check_vma`, which no interpreter can run."""
+
+import jax
+import pytest
+from jax.sharding import NamedSharding
+
+import pallas_attn as pa
+from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
+from tests.support.compiling import absent_devices, kernels_in, needs_mosaic, with_gradients
+from tests.support.running import assert_results_close, differentiate, widened
+
+SPLITS = {"b": "data", "h": "model", "t": "time"}
+CASES = [
+    *((name, "triton") for name in ("delta", "linear", "softmax", "conv")),
+    *(pytest.param(name, "mosaic", marks=needs_mosaic) for name in ("delta", "linear", "softmax")),
+]
+
+
+def split_every_way(name, implementation, mesh):
+    op, inputs, axes, result_axes = problem_of(name, "bfloat16", 64)
+    in_specs = specs({key: axes[key] for key in inputs}, **SPLITS), specs("bt", **SPLITS)
+
+    @jax.shard_map(mesh=mesh, in_specs=in_specs, out_specs=specs(result_axes, **SPLITS))
+    def call(inputs, ids):
+        return op(**inputs, segment_ids=ids, implementation=implementation, sequence_axis="time")
+
+    return call, inputs, in_specs
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("name", "implementation"), CASES)
+def test_compiles_for_eight_hopper_gpus(name, implementation):
+    mesh = mesh_of(devices=absent_devices(90, 8), data=2, model=2, time=2)
+    call, inputs, in_specs = split_every_way(name, implementation, mesh)
+
+    def placed(spec, arrays):
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), arrays
+        )
+
+    lowered = jax.jit(with_gradients(call)).lower(*jax.tree.map(placed, in_specs, (inputs, IDS)))
+    assert kernels_in(lowered)[implementation]
+    compiled = lowered.compile({"xla_gpu_autotune_level": 0})
+    assert collectives_in(compiled.as_text()) == {"collective-permute", "all-reduce"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "implementation"), CASES)
+def test_runs_on_a_mesh_of_one_gpu(name, implementation):
+    mesh = mesh_of(jax.sharding.AxisType.Auto, jax.devices(), data=1, model=1, time=1)
+    call, inputs, _ = split_every_way(name, implementation, mesh)
+    whole = problem_of(name).op
+    want = differentiate(lambda **inputs: whole(**inputs, segment_ids=IDS, implementation="reference"), widened(inputs))
+    assert_results_close(differentiate(lambda **inputs: call(inputs, IDS), inputs), want, "bfloat16")
+
+
+@pytest.mark.gpu
+def test_the_default_softmax_on_an_explicit_mesh_of_one_gpu():
+    inputs = {name: problem_of("softmax", "bfloat16", 64).inputs[name] for name in "qkv"}
+    want = differentiate(lambda **inputs: pa.flash_attention(**inputs, implementation="reference"), widened(inputs))
+    with jax.set_mesh(mesh_of(devices=jax.devices(), data=1, model=1)):
+        inputs = jax.device_put(inputs, specs("b.h", **SPLITS))
+        assert pa.explain(pa.flash_attention, **inputs).chosen == "cudnn"
+        out, (gradients,) = jax.jit(with_gradients(lambda inputs: pa.flash_attention(**inputs)))(inputs)
+    pa.testing.assert_close(out, want[0])
+    assert jax.tree.map(jax.typeof, gradients) == jax.tree.map(jax.typeof, inputs)
