@@ -48,7 +48,7 @@ def main() -> int:
     results["cases"] = workers.run({label: CASES[label] for label in arguments.cases}, arguments.contenders)
     pathlib.Path(f"{arguments.out}.json").write_text(json.dumps(results, indent=1) + "\n")
     print(f"{results['card']}, microseconds, forward / forward + backward\n\n{report.table(results)}")
-    report.chart(results, pathlib.Path(f"{arguments.out}.png"))
+    report.chart(results).savefig(f"{arguments.out}.png", dpi=110)
     return any("failed" in figures for case in results["cases"].values() for figures in case["contenders"].values())
 
 

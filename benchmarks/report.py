@@ -1,6 +1,5 @@
 """Turns the benchmark's results into a table and a chart."""
 
-import pathlib
 from typing import Any
 
 TITLES = {"forward": "forward", "training": "forward + backward"}
@@ -19,28 +18,34 @@ def table(results: dict[str, Any]) -> str:
         return " / ".join(f"{figures[which]['time']:.0f}" for which in TITLES if which in figures)
 
     names = _contenders(results)
-    rows = [["case", "shape", *names], ["---"] * (2 + len(names))]
+    rows = [["case", "shape", *names, "floor"], ["---"] * (3 + len(names))]
     for label, case in results["cases"].items():
-        rows.append([label, case["shape"], *(cell(case["contenders"].get(name)) for name in names)])
+        floor = " / ".join(f"{time:.0f}" for time in case["floor"].values())
+        rows.append([label, case["shape"], *(cell(case["contenders"].get(name)) for name in names), floor])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def chart(results: dict[str, Any], path: pathlib.Path) -> None:
-    """Each contender's speed, as a share of the fastest one's on that case."""
+def only(results: dict[str, Any], initials: str) -> dict[str, Any]:
+    """The cases whose labels start with one of these letters."""
+    return results | {"cases": {label: case for label, case in results["cases"].items() if label[0] in initials}}
+
+
+def chart(results: dict[str, Any]) -> Any:
+    """A Matplotlib figure of each contender's speed, as a share of the fastest one's on that case."""
     from matplotlib.figure import Figure
 
     names, cases = _contenders(results), results["cases"]
-    figure = Figure(figsize=(max(8, 1.3 * len(cases)), 6), layout="constrained")
+    figure = Figure(figsize=(max(8, 0.75 * len(cases)), 6), layout="constrained")
     for axes, (which, title) in zip(figure.subplots(2), TITLES.items(), strict=True):
         for place, case in enumerate(cases.values()):
             times = {name: figures[which]["time"] for name, figures in case["contenders"].items() if which in figures}
             for slot, (name, time) in enumerate(times.items()):
-                x, colour = place + 0.17 * (slot - (len(times) - 1) / 2), f"C{names.index(name)}"
-                bar = axes.bar(x, min(times.values()) / time, 0.16, color=colour, label=name)
+                x, colour = place + 0.18 * (slot - (len(times) - 1) / 2), f"C{names.index(name)}"
+                bar = axes.bar(x, min(times.values()) / time, 0.17, color=colour, label=name)
                 axes.bar_label(bar, [f"{time:.0f}"], fontsize=7, rotation=90, padding=2)
         axes.set_xticks(range(len(cases)), list(cases))
-        axes.set(title=title, ylabel="speed relative to the fastest", ylim=(0, 1.2))
+        axes.set(title=title, ylabel="speed relative to the fastest", xlim=(-0.6, len(cases) - 0.4), ylim=(0, 1.25))
     handles = dict(zip(*figure.axes[0].get_legend_handles_labels()[::-1], strict=True))
     figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=len(handles))
     figure.suptitle(f"{results['card']}: higher is faster; labels are microseconds")
-    figure.savefig(path, dpi=110)
+    return figure

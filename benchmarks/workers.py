@@ -12,6 +12,7 @@ import tqdm
 
 from benchmarks import contenders
 from benchmarks.cases import Case
+from benchmarks.floors import floors
 from benchmarks.peers import PEERS, forget_tuning
 
 OURS = "default", "mosaic", "triton", "xla"
@@ -54,7 +55,9 @@ def run(problems: dict[str, Case], names: list[str]) -> dict[str, Any]:
     for *_, pipe, _ in tqdm.tqdm(workers, "compiling"):
         with contextlib.suppress(EOFError):  # a dead worker is reported below
             pipe.recv()
-    cases: dict[str, Any] = {label: {"shape": case.describe(), "contenders": {}} for label, case in problems.items()}
+    cases: dict[str, Any] = {
+        label: {"shape": case.describe(), "floor": floors(case), "contenders": {}} for label, case in problems.items()
+    }
     for label, group, pipe, process in tqdm.tqdm(workers, "checking and timing"):
         try:
             pipe.send("go")

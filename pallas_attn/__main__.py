@@ -29,11 +29,16 @@ def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., A
     yield pallas_attn.gated_delta_states, {"k": k, "w": q, "u": v, "g": g}
     yield pallas_attn.linear_attention, {"q": q, "k": k, "v": v}
     yield pallas_attn.flash_attention, {"q": q * _DTYPE(dim**0.5), "k": k * _DTYPE(dim**0.5), "v": v}
+    yield pallas_attn.causal_conv1d, {"x": v.reshape(1, time, -1), "weight": random.random((4, heads * dim), np.float32)}
+    token = {name: x[:, :1] for name, x in {"q": q, "k": k, "v": v, "g": g, "beta": beta}.items()}
+    yield pallas_attn.gated_delta_rule_step, token | {"state": random.standard_normal((1, heads, dim, dim), np.float32)}
 
 
 def _with_gradients(op: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     @jax.jit
     def run(inputs: dict[str, Any]) -> Any:
+        if "state" in inputs:  # the decoding step has no backward pass
+            return op(**inputs)
         outputs, pull = jax.vjp(lambda inputs: op(**inputs), inputs)
         noise = jax.tree.map(
             lambda out: jax.random.normal(jax.random.key(0), out.shape, _DTYPE).astype(out.dtype), outputs
@@ -56,7 +61,7 @@ def _check(op: Callable[..., Any], inputs: dict[str, Any]) -> bool:
     faults = [fault for pair in pairs if (fault := errors.mismatch(*pair, _LIMIT))]
     chosen = pallas_attn.explain(op, **inputs).chosen
     verdict = f"FAILED: {faults[0]}" if faults else "ok"
-    print(f"{op.__name__:<22}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
+    print(f"{op.__name__:<24}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
     return not faults
 
 
@@ -66,7 +71,7 @@ def _main() -> int:
     sizes = (2048, 8, 128) if device.is_gpu else (256, 2, 64)
     print(f"jax {jax.__version__} on {device}: bfloat16, {sizes[0]} tokens, {sizes[1]} heads of {sizes[2]}")
     print("Errors are relative RMS against the float32 reference, the worst of all outputs and gradients.\n")
-    print(f"{'op':<22}{'implementation':<16}{'error':<10}{'fwd + bwd':>12}")
+    print(f"{'op':<24}{'implementation':<16}{'error':<10}{'fwd + bwd':>12}")
     results = [_check(op, inputs) for op, inputs in _problems(*sizes)]
     return 0 if all(results) else 1
 

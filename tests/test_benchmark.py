@@ -1,5 +1,8 @@
 """The benchmark's processes, checks and reports, at a size that needs no GPU."""
 
+import json
+import pathlib
+
 import jax
 import pytest
 
@@ -22,8 +25,8 @@ def test_a_worker_compiles_checks_and_reports(tmp_path):
 
     cases["small"]["contenders"]["peer"] = {"forward": {"time": 12.3}, "training": {"time": 45.6}}
     results = {"card": "a card", "cases": cases}
-    assert report.table(results).endswith("| 12 / 46 |")
-    report.chart(results, tmp_path / "chart.png")
+    assert report.table(results).endswith("| 12 / 46 | 0 / 0 |")
+    report.chart(results).savefig(tmp_path / "chart.png")
     assert (tmp_path / "chart.png").stat().st_size
 
 
@@ -50,3 +53,10 @@ def test_each_kind_of_case_passes_its_check_and_runs_again(case):
     contender = contenders.prepare(problem := contenders.Problem(case), "xla")
     assert all(0 < problem.check(which, contender.results(which)) < 1e-2 for which in problem.passes)
     assert jax.tree.leaves(contender.run("forward", 2))
+
+
+def test_the_manual_shows_the_recorded_results():
+    root = pathlib.Path(__file__).parent.parent
+    results, page = json.loads((root / "benchmarks/results/latest.json").read_text()), root / "docs/benchmarks.md"
+    for initials in "GR", "L", "SD", "C":
+        assert report.table(report.only(results, initials)) in page.read_text()

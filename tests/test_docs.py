@@ -1,5 +1,7 @@
 """The manual's examples and the self-check run."""
 
+import pallas_attn as pa
+import jax
 import pathlib
 import re
 import subprocess
@@ -9,7 +11,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}")
+    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.flax] * ("flax" in code))
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
@@ -17,13 +19,16 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code):
-    exec(code, {})
+    if "flax" in code:
+        pytest.importorskip("flax", reason="needs the flax extra")
+    with jax.numpy_dtype_promotion("standard"):
+        exec(code, {"__name__": "example"})
 
 
 def test_the_self_check_passes_every_op():
     report = subprocess.run([sys.executable, "-m", "pallas_attn"], cwd=ROOT, capture_output=True, text=True, check=True)
     passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic|cudnn) .* ok$", report.stdout, re.MULTILINE)
-    assert passed == ["gated_delta_rule", "gated_delta_states", "linear_attention", "flash_attention"]
+    assert len(passed) == len(set(passed) & set(pa.__all__)) == 6
 
 
 def test_importing_loads_no_kernel_back_end():

@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding
 
 import pallas_attn as pa
 from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
-from tests.support.compiling import absent_devices, kernels_in, needs_mosaic, with_gradients
+from tests.support.compiling import absent_devices, kernels_in, needs_jax_triton, needs_mosaic, with_gradients
 from tests.support.running import assert_results_close, differentiate, widened
 
 SPLITS = {"b": "data", "h": "model", "t": "time"}
@@ -14,6 +14,13 @@ CASES = [
     *((name, "triton") for name in ("delta", "linear", "softmax", "conv")),
     *(pytest.param(name, "mosaic", marks=needs_mosaic) for name in ("delta", "linear", "softmax")),
 ]
+
+
+def placed(mesh, partition_specs, tree):
+    def shapes(spec, arrays):
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), arrays)
+
+    return jax.tree.map(shapes, partition_specs, tree)
 
 
 def split_every_way(name, implementation, mesh):
@@ -32,16 +39,26 @@ def split_every_way(name, implementation, mesh):
 def test_compiles_for_eight_hopper_gpus(name, implementation):
     mesh = mesh_of(devices=absent_devices(90, 8), data=2, model=2, time=2)
     call, inputs, in_specs = split_every_way(name, implementation, mesh)
-
-    def placed(spec, arrays):
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), arrays
-        )
-
-    lowered = jax.jit(with_gradients(call)).lower(*jax.tree.map(placed, in_specs, (inputs, IDS)))
+    lowered = jax.jit(with_gradients(call)).lower(*placed(mesh, in_specs, (inputs, IDS)))
     assert kernels_in(lowered)[implementation]
     compiled = lowered.compile({"xla_gpu_autotune_level": 0})
     assert collectives_in(compiled.as_text()) == {"collective-permute", "all-reduce"}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("jax_triton", marks=needs_jax_triton)])
+@pytest.mark.parametrize("name", ["step", "states"])
+def test_an_explicit_mesh_of_eight_gpus_needs_no_wrapper(name, implementation):
+    (op, inputs, axes, _), mesh = problem_of(name, "bfloat16", 64), mesh_of(devices=absent_devices(90, 8), data=2, model=2, spare=2)
+
+    def call(inputs):
+        return op(**inputs, implementation=implementation)
+
+    arguments = placed(mesh, specs({key: axes[key] for key in inputs}, b="data", h="model"), inputs)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(call if name == "step" else with_gradients(call)).lower(arguments)
+    assert "triton" in lowered.as_text()
+    assert not collectives_in(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Whole models on pallas_attn. Run each with `python -m examples.NAME --help`."""
