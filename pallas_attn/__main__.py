@@ -29,7 +29,10 @@ def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., A
     yield pallas_attn.gated_delta_states, {"k": k, "w": q, "u": v, "g": g}
     yield pallas_attn.linear_attention, {"q": q, "k": k, "v": v}
     yield pallas_attn.flash_attention, {"q": q * _DTYPE(dim**0.5), "k": k * _DTYPE(dim**0.5), "v": v}
-    yield pallas_attn.causal_conv1d, {"x": v.reshape(1, time, -1), "weight": random.random((4, heads * dim), np.float32)}
+    yield (
+        pallas_attn.causal_conv1d,
+        {"x": v.reshape(1, time, -1), "weight": random.random((4, heads * dim), np.float32)},
+    )
     token = {name: x[:, :1] for name, x in {"q": q, "k": k, "v": v, "g": g, "beta": beta}.items()}
     yield pallas_attn.gated_delta_rule_step, token | {"state": random.standard_normal((1, heads, dim, dim), np.float32)}
 

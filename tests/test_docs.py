@@ -1,13 +1,14 @@
 """The manual's examples and the self-check run."""
 
-import pallas_attn as pa
-import jax
 import pathlib
 import re
 import subprocess
 import sys
 
+import jax
 import pytest
+
+import pallas_attn as pa
 
 ROOT = pathlib.Path(__file__).parent.parent
 EXAMPLES = [

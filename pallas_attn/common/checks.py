@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+_ODD_MULTIPLIER = 0x61C88647  # 2**32 over the golden ratio squared, which spreads neighbours far apart
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -43,7 +44,7 @@ def broadcasting(name: str, value: Any, **axes: int) -> jax.Array:
 def floating(name: str, value: Any, **axes: int | None) -> jax.Array:
     """An operand of the matmuls, which keeps its dtype."""
     array = shaped(name, value, **axes)
-    if array.dtype not in _FLOATS:
+    if array.dtype not in FLOATS:
         raise TypeError(f"{name} must be bfloat16, float16 or float32, got {array.dtype}; cast it with astype")
     return array
 
@@ -53,11 +54,31 @@ def float32(name: str, value: Any, **axes: int | None) -> jax.Array:
     return floating(name, value, **axes).astype(jnp.float32)
 
 
-def integer(name: str, value: Any, **axes: int | None) -> jax.Array:
+def _integers(name: str, value: Any, axes: dict[str, int | None]) -> jax.Array:
     array = shaped(name, value, **axes)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}; cast it with astype(jnp.int32)")
+    if isinstance(value, np.ndarray) and array.itemsize < value.itemsize and (value.astype(array.dtype) != value).any():
+        raise ValueError(f"{name} holds values that do not fit {array.dtype}; number them from 1, or enable x64")
     return array
+
+
+def integer(name: str, value: Any, **axes: int | None) -> jax.Array:
+    """Lengths or places, as int32. One that is too large for it stays out of range."""
+    array, limits = _integers(name, value, axes), jnp.iinfo(jnp.int32)
+    if jnp.iinfo(array.dtype).max > limits.max:
+        array = jnp.clip(array, max(limits.min, jnp.iinfo(array.dtype).min), limits.max)
+    return array.astype(jnp.int32)
+
+
+def ids(name: str, value: Any, **axes: int | None) -> jax.Array:
+    """Segment ids, as int32. The upper half of a 64-bit id is hashed into the lower, and only 0 gives 0."""
+    array = _integers(name, value, axes)
+    lower = array.astype(jnp.int32)
+    if array.itemsize < 8:
+        return lower
+    hashed = lower + ((array - lower.astype(array.dtype)) >> 32).astype(jnp.int32) * _ODD_MULTIPLIER
+    return jnp.where((hashed == 0) & (array != 0), _ODD_MULTIPLIER, hashed)
 
 
 def same_dtype(**arrays: jax.Array) -> None:
@@ -109,7 +130,7 @@ def packing(segment_ids: Any, max_segments: Any, batch: int, time: int) -> tuple
         if max_segments is not None:
             raise ValueError(f"max_segments={max_segments!r} needs segment_ids, to tell the documents apart")
         return None, None
-    segment_ids = integer("segment_ids", segment_ids, batch=batch, time=time)
+    segment_ids = ids("segment_ids", segment_ids, batch=batch, time=time)
     return segment_ids, None if max_segments is None else count("max_segments", max_segments)
 
 

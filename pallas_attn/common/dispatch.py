@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import importlib
+import inspect
 import os
 import re
 import warnings
@@ -170,6 +171,13 @@ def choose(
     return backend
 
 
+def _is_traced(leaf: Any) -> bool:
+    """NumPy's integer arrays stay as they are, so that the op can check their values."""
+    if isinstance(leaf, np.ndarray) and np.issubdtype(leaf.dtype, np.integer):
+        return False
+    return isinstance(leaf, jax.ShapeDtypeStruct) or getattr(leaf, "ndim", 0) > 0
+
+
 def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Says which implementation `op(*args, **kwargs)` would take here, without running it.
 
@@ -179,10 +187,11 @@ def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       A printable record. `.chosen` is the implementation's name, or None if the one named declines.
       `.declined` maps each implementation that was tried before it to its reason.
     """
-    if not getattr(getattr(op, "func", op), "__module__", "").startswith("pallas_attn."):
+    function = getattr(op, "func", op)
+    if not inspect.isfunction(function) or not function.__module__.startswith("pallas_attn."):
         raise TypeError(f"op must be one of pallas_attn's functions, such as gated_delta_rule, got {op!r}")
     leaves, structure = jax.tree.flatten((args, kwargs))
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if getattr(leaf, "ndim", 0)}
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_traced(leaf)}
 
     def call(traced: dict[int, jax.Array]) -> None:
         args, kwargs = jax.tree.unflatten(structure, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])

@@ -33,7 +33,7 @@ def segment_ids_from_cu_seqlens(
             raise ValueError(
                 f"cu_seqlens must start at 0, never fall and end within total_length={total_length}, got {known}"
             )
-    ids = jnp.searchsorted(boundaries.astype(jnp.int32), jnp.arange(total_length, dtype=jnp.int32), side="right")
+    ids = jnp.searchsorted(boundaries, jnp.arange(total_length, dtype=jnp.int32), side="right")
     return jnp.where(ids < len(boundaries), ids, 0).astype(jnp.int32)[None]
 
 
@@ -67,7 +67,7 @@ def end_ids(segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The ids of each row's first and last real token, or 0 if it has none."""
     real = segment_ids != 0
     places = jnp.stack([real.argmax(1), real.shape[1] - 1 - real[:, ::-1].argmax(1)], 1)
-    first, last = take_along_time(segment_ids.astype(jnp.int32), places).T
+    first, last = take_along_time(segment_ids, places).T
     return first, last
 
 

@@ -16,7 +16,9 @@ _KINDS = {"batch": "batch", "heads": "heads", "key_heads": "heads", "channels": 
 _ALONG_TIME = "to split time, call the op inside jax.shard_map and pass sequence_axis"
 _ADVICE = {
     **dict.fromkeys(("time", "queries", "keys"), _ALONG_TIME),
-    **dict.fromkeys(("slots", "pool"), "split only heads, or give each device a pool of its own inside jax.shard_map"),
+    **dict.fromkeys(
+        ("rows", "pool"), "with slots, split only heads, or give each device its own pool in jax.shard_map"
+    ),
 }
 
 
@@ -56,7 +58,7 @@ def find_splits(arrays: Mapping[str, Any], axes: Mapping[str, str]) -> dict[str,
     for name, array in arrays.items():
         spec = () if array is None else jax.typeof(array).sharding.spec
         for axis, over in zip(axes[name].replace("#", "").split(), map(mesh_axes, spec), strict=False):
-            if not over:
+            if not over or (axis not in _KINDS and all(jax.typeof(array).sharding.mesh.shape[x] == 1 for x in over)):
                 continue
             if axis not in _KINDS:
                 advice = _ADVICE.get(axis, "only the batch and the heads can be split, so move it with jax.reshard")
@@ -105,12 +107,18 @@ def over_shards(
                     f"{name} has {size} {axis}, which cannot be split over the {devices} devices of the mesh axes "
                     f"{over}; split over fewer devices, or repeat each key head with jnp.repeat until they divide"
                 )
+
+    def on_shards(present: dict[str, Any]) -> Any:
+        if taken := jax.sharding.get_abstract_mesh().explicit_axes:
+            raise ValueError(f"jax.vmap maps an axis that is split over {taken}; put the vmap inside jax.shard_map")
+        return function(**{**arrays, **present})
+
     local = jax.shard_map(
-        lambda present: function(**{**arrays, **present}),
+        on_shards,
         mesh=mesh,
         in_specs=(specs,),
         out_specs=jax.tree.map(lambda axes: spec_of(axes, splits), result_axes),
-        axis_names=set(mesh.explicit_axes),
+        axis_names=set(mesh.explicit_axes) if mesh.auto_axes else set(),  # none is all that a `vmap` has left
         check_vma=not interpret,  # Pallas's interpreters cannot track it
     )
     return local({name: jax.sharding.reshard(present[name], NamedSharding(mesh, specs[name])) for name in specs})

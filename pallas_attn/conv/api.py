@@ -72,15 +72,19 @@ def causal_conv1d(
         )
         checks.same_dtype(x=x, initial_state=initial_state)
     segment_ids, _ = checks.packing(segment_ids, None, batch, time)
+    return_state, sequence_axis = checks.flag("return_state", return_state), checks.sequence_axis(sequence_axis)
 
-    refusals = {"triton": functools.partial(_triton_refusal, len(weight)), "xla": dispatch.accepts_all}
-    order: dict[str, Any] = dict(reversed(refusals.items())) if time <= _DECODING else refusals
-    backend = dispatch.choose(
-        "causal_conv1d", order | {"reference": dispatch.accepts_all}, implementation, interpret, precision
-    )
-    options = Options(backend, activation is not None, checks.flag("return_state", return_state))
+    order: dict[str, dispatch.Refusal] = {
+        "triton": functools.partial(_triton_refusal, len(weight)),
+        "xla": dispatch.accepts_all,
+        "reference": dispatch.accepts_all,
+    }
+    if time <= _DECODING:
+        order = {"xla": order["xla"]} | order
+    backend = dispatch.choose("causal_conv1d", order, implementation, interpret, precision)
+    options = Options(backend, activation is not None, return_state)
     arrays = dict(zip(_AXES, (x, weight, bias, initial_state, segment_ids), strict=True))
-    return _causal_conv1d(options, checks.sequence_axis(sequence_axis), arrays)
+    return _causal_conv1d(options, sequence_axis, arrays)
 
 
 def _triton_refusal(taps: int, backend: dispatch.Backend) -> str | None:

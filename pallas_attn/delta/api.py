@@ -79,7 +79,7 @@ def gated_delta_rule(
         )
     scale = checks.scale(scale, key_dim)
     qk_l2norm = checks.flag("qk_l2norm", qk_l2norm)
-    return_state = checks.flag("return_state", return_state)
+    return_state, sequence_axis = checks.flag("return_state", return_state), checks.sequence_axis(sequence_axis)
 
     order = {
         "mosaic": dispatch.mosaic_refusal(v.dtype, key_dim, value_dim),
@@ -90,7 +90,7 @@ def gated_delta_rule(
     backend = dispatch.choose("gated_delta_rule", order, implementation, interpret, precision)
     options = Options(backend, scale, qk_l2norm, return_state, max_segments)
     arrays = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "initial_state": initial_state, "segment_ids": segment_ids}
-    return _gated_delta_rule(options, checks.sequence_axis(sequence_axis), arrays)
+    return _gated_delta_rule(options, sequence_axis, arrays)
 
 
 def checked_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> tuple[Any, ...]:

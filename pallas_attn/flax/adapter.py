@@ -53,7 +53,7 @@ def attention_fn(**options: Any) -> Callable[..., jax.Array]:
         q, k, v = (x.astype(dtype).reshape(-1, *x.shape[-3:]) for x in (query, key, value))
         seen = None if mask is None else _flat(jnp.asarray(mask).astype(bool), batch)
         call = {
-            "precision": precision and lax.Precision(precision),
+            "precision": lax.Precision(precision) if isinstance(precision, str) else precision,
             **options,
             "bias": None if bias is None else _flat(bias, batch),
         }
@@ -62,6 +62,7 @@ def attention_fn(**options: Any) -> Callable[..., jax.Array]:
         elif is_causal and queries == keys:
             call["causal"] = True
         elif is_causal:  # Flax's diagonal starts at the top left
+            call["causal"] = False
             seen = jnp.tri(queries, keys, dtype=bool)[None, None] & (True if seen is None else seen)
         if deterministic or dropout_rate == 0:
             out = flash_attention(q, k, v, mask=seen, **call)

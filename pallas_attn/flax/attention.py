@@ -86,20 +86,21 @@ class Attention(Layer):
         self.key, self.value = (
             self._projection(rngs, key_heads=self.num_kv_heads, dim=self.head_dim) for _ in range(2)
         )
-        norm = functools.partial(HeadNorm, self.head_dim, checks.number("epsilon", epsilon), param_dtype)
+        norm = functools.partial(HeadNorm, self.head_dim, epsilon, param_dtype)
         self.query_norm, self.key_norm = (
             norm() if checks.flag("normalize_qk", normalize_qk) else None for _ in range(2)
         )
 
-    def init_cache(self, batch: int, capacity: int) -> AttentionCache:
+    def init_cache(self, batch: int, capacity: int, *, dtype: Any = None) -> AttentionCache:
         """An empty cache for documents of up to `capacity` tokens.
 
         Nothing is ever overwritten: a row that goes past the capacity gives NaN until it starts a new document.
+        `dtype` is that of the keys and values, and of the attention to them. None is `dtype`, or else `param_dtype`.
         """
         if not self.causal:
             raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
         slots = checks.count("batch", batch), checks.count("capacity", capacity)
-        keys, values = (jnp.zeros((*slots, *self.key.kernel.shape[1:]), self._cache_dtype()) for _ in range(2))
+        keys, values = (jnp.zeros((*slots, *self.key.kernel.shape[-2:]), self._cache_dtype(dtype)) for _ in range(2))
         return AttentionCache(
             keys, values, jnp.zeros(slots, bool), jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32)
         )
@@ -163,7 +164,7 @@ class Attention(Layer):
     ) -> None:
         if sequence_axis is not None or not self.causal:
             raise ValueError("Attention's cache needs causal=True, and cannot be given with sequence_axis")
-        heads, dim = self.key.kernel.shape[1:]
+        heads, dim = self.key.kernel.shape[-2:]
         capacity = checks.floating("cache.keys", cache.keys, batch=len(x), capacity=None, key_heads=heads, K=dim).shape[
             1
         ]

@@ -17,7 +17,7 @@ from pallas_attn.delta.api import gated_delta_rule
 from pallas_attn.delta.step.api import MOST_TOKENS, gated_delta_rule_step
 from pallas_attn.flax import hugging_face
 from pallas_attn.flax.layer import Layer, follow_ids
-from pallas_attn.flax.parts import HeadNorm, Initializer, default_kernel_init
+from pallas_attn.flax.parts import HeadNorm, Initializer, Part, default_kernel_init
 
 
 class GatedDeltaNetCache(NamedTuple):
@@ -29,7 +29,7 @@ class GatedDeltaNetCache(NamedTuple):
     last_id: Any  # [batch]
 
 
-class _Convolution(nnx.Module):
+class _Convolution(Part):
     def __init__(self, width: int, heads: int, dim: int, param_dtype: Any, rngs: nnx.Rngs) -> None:
         self.axes, bound = (("kernel", "taps heads dim"),), width**-0.5
         self.kernel = nnx.Param(jax.random.uniform(rngs.params(), (width, heads, dim), param_dtype, -bound, bound))
@@ -108,7 +108,7 @@ class GatedDeltaNet(Layer):
         self.query_conv, self.key_conv, self.value_conv = (
             _Convolution(conv_width, *sizes, param_dtype, rngs) for sizes in (keys, keys, values)
         )
-        self.norm = HeadNorm(self.head_dim, checks.number("epsilon", epsilon), param_dtype)
+        self.norm = HeadNorm(self.head_dim, epsilon, param_dtype)
         # As in Mamba-2, rates of 1 to 16 and steps of 0.001 to 0.1: heads remember from one token to a thousand.
         self.log_rate = nnx.Param(jnp.log(jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, 1, 16)))
         log_step = jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, math.log(1e-3), math.log(1e-1))
@@ -138,14 +138,14 @@ class GatedDeltaNet(Layer):
         nnx.update(layer, parameters)
         return layer
 
-    def init_cache(self, batch: int) -> GatedDeltaNetCache:
-        """An empty cache, whose size does not grow with the text."""
-        batch, keys, values = (
-            checks.count("batch", batch),
-            self.key_conv.kernel.shape[1:],
-            self.value_conv.kernel.shape[1:],
-        )
-        held = (jnp.zeros((batch, self.conv_width - 1, *sizes), self._cache_dtype()) for sizes in (keys, keys, values))
+    def init_cache(self, batch: int, *, dtype: Any = None) -> GatedDeltaNetCache:
+        """An empty cache, whose size does not grow with the text.
+
+        `dtype` is that of the convolutions' inputs. None is the layer's `dtype`, or else `param_dtype`.
+        """
+        leading, dtype = (checks.count("batch", batch), self.conv_width - 1), self._cache_dtype(dtype)
+        keys, values = self.key_conv.kernel.shape[-2:], self.value_conv.kernel.shape[-2:]
+        held = (jnp.zeros((*leading, *sizes), dtype) for sizes in (keys, keys, values))
         state = jnp.zeros((batch, values[0], self.key_dim, self.head_dim), jnp.float32)
         return GatedDeltaNetCache._make([state, *held, jnp.zeros(batch, jnp.int32)])
 

@@ -12,17 +12,23 @@ from jaxtyping import Array, Float, Int
 from pallas_attn.common import checks, sequence, sharding
 from pallas_attn.common.arrays import keep
 from pallas_attn.common.segments import end_ids
-from pallas_attn.flax.parts import Initializer, Projection
+from pallas_attn.flax.parts import Initializer, Part, Projection
 
 
-def _axes_of(module: Any, path: tuple[Any, ...]) -> str:
-    """The axes of the parameter at a pytree path, as the module that holds it names them."""
-    while not isinstance(getattr(module, path[0].name), nnx.Variable):
-        module, path = getattr(module, path[0].name), path[1:]
-    return dict(module.axes)[path[0].name]
+def _axes_of(module: Any, path: tuple[Any, ...], parameter: Any) -> str:
+    """The axes of the parameter at a pytree path, as the module that holds it names them.
+
+    Those that it does not name stay whole: a stack's leading ones, and all of a module that a user brought.
+    """
+    names: list[str] = []
+    for key in path:
+        if isinstance(module, Part) and key.name in dict(module.axes):
+            names = dict(module.axes)[key.name].split()
+        module = getattr(module, getattr(key, "name", ""), None)
+    return " ".join(["other"] * (parameter.ndim - len(names)) + names)
 
 
-class Layer(nnx.Module):
+class Layer(Part):
     """A subclass mixes tokens in `_mix`, and names its cache's type and axes."""
 
     _cache_axes: ClassVar[Any]
@@ -50,6 +56,9 @@ class Layer(nnx.Module):
                 f"num_heads={heads} must divide qkv_features={qkv_features}, and be a multiple of the "
                 f"{self._key_heads} key heads"
             )
+        for name, value in {"dtype": dtype, "param_dtype": param_dtype}.items():
+            if value is not None and jnp.dtype(value) not in checks.FLOATS:
+                raise TypeError(f"{name} must be bfloat16, float16 or float32, got {jnp.dtype(value)}")
         self.head_dim, self.dtype, self.param_dtype = qkv_features // heads, dtype, param_dtype
         self.implementation, self.interpret = implementation, interpret
         self._use_bias, self._kernel_init = checks.flag("use_bias", use_bias), kernel_init
@@ -65,8 +74,8 @@ class Layer(nnx.Module):
             rngs=rngs,
         )
 
-    def _cache_dtype(self) -> Any:
-        return self.param_dtype if self.dtype is None else self.dtype
+    def _cache_dtype(self, given: Any) -> Any:
+        return next(dtype for dtype in (given, self.dtype, self.param_dtype) if dtype is not None)
 
     def _mix(self, x: jax.Array, segment_ids: Any, cache: Any, sequence_axis: str | None) -> tuple[jax.Array, Any]:
         """[batch, time, heads, dim], and the next cache if one was given."""
@@ -106,8 +115,13 @@ class Layer(nnx.Module):
     def partition_specs(self, head_axis: Any) -> Any:
         """A pytree like this layer, with the `PartitionSpec`s that split its heads over a mesh axis."""
         return jax.tree.map_with_path(
-            lambda path, _: sharding.spec_of(_axes_of(self, path), {"heads": head_axis}), self
+            lambda path, value: sharding.spec_of(_axes_of(self, path, value), {"heads": head_axis}), self
         )
+
+    def cache_specs(self, batch_axis: Any = None, head_axis: Any = None) -> Any:
+        """A cache of `PartitionSpec`s, which split its rows and its heads over mesh axes."""
+        splits = {"batch": batch_axis, "heads": head_axis}
+        return jax.tree.map(lambda axes: sharding.spec_of(axes, splits), self._cache_axes)
 
     def _on_shards(self, x: jax.Array, segment_ids: Any, cache: Any, sequence_axis: str | None) -> Any:
         if not sharding.is_explicit((self, x, segment_ids, cache)):
@@ -126,22 +140,24 @@ class Layer(nnx.Module):
         parameters, structure = jax.tree.flatten_with_path(self)
         names = [jax.tree_util.keystr(path[:-1])[1:] for path, _ in parameters]
         for name, (path, value) in zip(names, parameters, strict=True):
-            arrays[name], axes[name] = value, _axes_of(self, path)
+            arrays[name], axes[name] = value, _axes_of(self, path, value)
 
         def local(**arrays: Any) -> Any:
             layer = jax.tree.unflatten(structure, [arrays[name] for name in names])
             held = None if cache is None else type(cache)(*(arrays[name] for name in cached))
-            return layer._forward(arrays["x"], arrays["segment_ids"], held, sequence_axis)
+            return layer._forward(arrays["x"], arrays["segment_ids"], held, sequence_axis, splits.get("heads"))
 
         return sharding.over_shards(
             local, arrays, axes, (axes["x"], cache_axes), splits=splits, interpret=self.interpret
         )
 
-    def _forward(self, x: jax.Array, segment_ids: Any, cache: Any, sequence_axis: str | None) -> Any:
+    def _forward(
+        self, x: jax.Array, segment_ids: Any, cache: Any, sequence_axis: str | None, head_axes: Any = None
+    ) -> Any:
         real, kernel = None if segment_ids is None else segment_ids != 0, self.out.kernel[...]
-        dtype = self.dtype or (x.dtype if x.dtype == kernel.dtype else jnp.float32)
+        dtype = (x.dtype if x.dtype == kernel.dtype else jnp.float32) if self.dtype is None else self.dtype
         mixed, cache = self._mix(keep(real, x).astype(dtype), segment_ids, cache, sequence_axis)
-        return keep(real, self.out(mixed.astype(dtype), self._head_axes(kernel, x))), cache
+        return keep(real, self.out(mixed.astype(dtype), head_axes or self._head_axes(kernel, x))), cache
 
     def _head_axes(self, kernel: jax.Array, x: jax.Array) -> tuple[Any, ...]:
         """The mesh axes over which a `shard_map` has split the heads."""

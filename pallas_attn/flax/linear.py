@@ -85,11 +85,11 @@ class LinearAttention(Layer):
         self.decay = (
             self._projection(rngs, key_heads=self.num_kv_heads) if checks.flag("use_decay", use_decay) else None
         )
-        self.norm = None if normalize else HeadNorm(self.head_dim, checks.number("epsilon", epsilon), param_dtype)
+        self.norm = None if normalize else HeadNorm(self.head_dim, epsilon, param_dtype)
 
     def init_cache(self, batch: int) -> LinearAttentionCache:
         """An empty cache, whose size does not grow with the text."""
-        shape = checks.count("batch", batch), *self.key.kernel.shape[1:]
+        shape = checks.count("batch", batch), *self.key.kernel.shape[-2:]
         k_sum = jnp.zeros(shape, jnp.float32) if self.normalize else None
         return LinearAttentionCache(jnp.zeros((*shape, self.head_dim), jnp.float32), k_sum, jnp.zeros(batch, jnp.int32))
 

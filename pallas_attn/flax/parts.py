@@ -1,4 +1,4 @@
-"""The small modules that layers are made of. Each names its parameters' axes, and works on any share of the heads."""
+"""The small modules that layers are made of. Each works on any share of the heads."""
 
 import math
 from collections.abc import Callable
@@ -9,11 +9,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from pallas_attn.common import checks
+
 Initializer = Callable[..., jax.Array]
 default_kernel_init = jax.nn.initializers.lecun_normal()
 
 
-class Projection(nnx.Module):
+class Part(nnx.Module):
+    """A module that pairs each of its own parameters' names with the names of its axes."""
+
+    axes: tuple[tuple[str, str], ...] = ()
+
+
+class Projection(Part):
     """Maps the last axes of its input, `inputs`, to `outputs`. Both give each axis's name and size."""
 
     def __init__(
@@ -29,6 +37,10 @@ class Projection(nnx.Module):
         self.axes = (("kernel", " ".join([*inputs, *outputs])), ("bias", " ".join(outputs)))
         self.contracted = len(inputs)
         matrix = kernel_init(rngs.params(), (math.prod(inputs.values()), math.prod(outputs.values())), param_dtype)
+        if not hasattr(matrix, "reshape"):
+            raise TypeError(
+                "kernel_init must return a plain array; to split the heads, use the layer's partition_specs"
+            )
         self.kernel = nnx.Param(matrix.reshape(*inputs.values(), *outputs.values()))
         self.bias = nnx.Param(jnp.zeros(tuple(outputs.values()), param_dtype)) if use_bias else None
 
@@ -39,11 +51,13 @@ class Projection(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)[None, None]
 
 
-class HeadNorm(nnx.Module):
+class HeadNorm(Part):
     """RMS normalisation of each head, in float32, with one scale for all heads."""
 
     def __init__(self, head_dim: int, epsilon: float, param_dtype: Any) -> None:
-        self.axes, self.epsilon = (("scale", "dim"),), epsilon
+        self.axes, self.epsilon = (("scale", "dim"),), checks.number("epsilon", epsilon)
+        if self.epsilon <= 0:
+            raise ValueError(f"epsilon must be positive, got {epsilon}")
         self.scale = nnx.Param(jnp.ones(head_dim, param_dtype))
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -96,6 +96,11 @@ def linear_attention(
     segment_ids, max_segments = checks.packing(segment_ids, max_segments, batch, time)
     causal, normalize = checks.flag("causal", causal), checks.flag("normalize", normalize)
     _check_order(causal, queries, time, g=g, segment_ids=segment_ids)
+    if checks.sequence_axis(sequence_axis) is not None and causal and queries != time:
+        raise ValueError(
+            f"With sequence_axis, a causal call needs as many keys as queries, got {time} and {queries}; "
+            "run the extra keys in a call of their own, and pass its state on"
+        )
     scale, return_state = checks.scale(scale, key_dim), checks.flag("return_state", return_state)
     if callable(feature_map):
         q, k = (_mapped(feature_map, x, segment_ids) for x in (q, k))
@@ -117,11 +122,6 @@ def linear_attention(
     # Normalising cancels every scale but 0.
     scale, elu = float(scale != 0) if normalize else scale, isinstance(feature_map, str)
     options = Options(backend, scale, causal, elu, normalize, return_state, max_segments)
-    if checks.sequence_axis(sequence_axis) is not None and causal and queries != time:
-        raise ValueError(
-            f"With sequence_axis, a causal call needs as many keys as queries, got {time} and {queries}; "
-            "run the extra keys in a call of their own, and pass its state on"
-        )
     return _linear_attention(options, sequence_axis, dict(zip(_AXES, (q, k, v, g, *states, segment_ids), strict=True)))
 
 

@@ -125,20 +125,20 @@ def checked_lengths(name: str, lengths: Any, batch: int, most: int) -> jax.Array
     checked = checks.integer(name, lengths, batch=batch)
     if isinstance(lengths, np.ndarray) and not 0 <= lengths.min() <= lengths.max() <= most:
         raise ValueError(f"{name} must lie from 0 to {most}, got {lengths}")
-    return checked.astype(jnp.int32)
+    return checked
 
 
 def _checked_ids(segment_ids: Any, batch: int, queries: int, keys: int) -> tuple[jax.Array | None, jax.Array | None]:
     if segment_ids is None:
         return None, None
     if isinstance(segment_ids, tuple | list) and len(segment_ids) == 2:
-        query_ids = checks.integer("segment_ids[0]", segment_ids[0], batch=batch, queries=queries)
-        key_ids = checks.integer("segment_ids[1]", segment_ids[1], batch=batch, keys=keys)
+        query_ids = checks.ids("segment_ids[0]", segment_ids[0], batch=batch, queries=queries)
+        key_ids = checks.ids("segment_ids[1]", segment_ids[1], batch=batch, keys=keys)
     elif queries == keys:
-        query_ids = key_ids = checks.integer("segment_ids", segment_ids, batch=batch, time=keys)
+        query_ids = key_ids = checks.ids("segment_ids", segment_ids, batch=batch, time=keys)
     else:
         raise ValueError(f"segment_ids must be a pair, (query ids, key ids), for {queries} queries and {keys} keys")
-    return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
+    return query_ids, key_ids
 
 
 def _checked_window(window: Any) -> tuple[int, int | None]:
@@ -183,7 +183,11 @@ def attend(options: Options, return_lse: bool, inputs: Inputs, layout: Layout) -
         inputs, layout = Inputs(*leaves[:5]), Layout(*leaves[5:])
         if options.backend.name == "cudnn":
             return cudnn.run(*inputs[:3], band=options.band, scale=options.logits.scale), None
-        out, lse = (local.attend if options.sequence_axis is None else ring.run)(options, inputs, layout)
+        if options.sequence_axis is None:
+            out, lse = local.attend(options, inputs, layout)
+        else:
+            own = sharding.varying_like((inputs, layout), jax.lax.axis_index(options.sequence_axis))
+            out, lse = ring.run(options, *own)
         return out, lse if layout.query_ids is None else keep(layout.query_ids != 0, lse, -jnp.inf)
 
     arrays: dict[str, Any] = dict(zip(_AXES, (*inputs, *layout), strict=False))

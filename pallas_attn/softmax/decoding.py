@@ -41,7 +41,8 @@ def _split(sight: Sight, parts: int) -> tuple[jax.Array, jax.Array]:
     start = jnp.where(sees, sight.start, stop).min(1, keepdims=True) // _ALIGNMENT * _ALIGNMENT
     size = round_up(ceil_div(stop - start, parts), _ALIGNMENT)
     first = start[None] + size[None] * jnp.arange(parts, dtype=jnp.int32)[:, None, None]
-    return jnp.clip(sight.start[None], first, first + size), jnp.clip(sight.stop[None], first, first + size)
+    last = first + size[None]
+    return jnp.clip(sight.start[None], first, last), jnp.clip(sight.stop[None], first, last)
 
 
 def attend(work: Work, initial: Running, options: Options) -> tuple[jax.Array, Running]:

@@ -32,7 +32,7 @@ def dot_product_attention(
 ) -> Any:
     """Stands in for `jax.nn.dot_product_attention`. Unlike in `flash_attention`, query `i` stands at key `i`.
 
-    It differs from `jax.nn` only on a query that sees no key, whose output is 0 and not the mean of the values.
+    A query that sees no key gives 0, and not the mean of the values. Lengths and windows must lie in their ranges.
 
     Args:
       query: queries, with or without the batch axis, as are `key` and `value`.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -29,7 +30,7 @@ def merge_attention(
       `(out, lse)`. A row that is empty in every part stays 0 and -inf.
     """
     for name, parts in ("outs", outs), ("lses", lses):
-        if not isinstance(parts, Sequence | jax.Array):
+        if not isinstance(parts, Sequence | jax.Array | np.ndarray):
             raise TypeError(f"{name} must be a sequence with an array for each part, got {type(parts).__name__}")
     if len(outs) != len(lses) or len(outs) == 0:
         raise ValueError(f"outs and lses must have one length, of at least 1, got {len(outs)} and {len(lses)}")

@@ -34,6 +34,15 @@ def _pair_tiles(arrays: Any, size: int, count: int, axis: int) -> Any:
     return jax.tree.map(tiles, arrays)
 
 
+@jax.custom_batching.custom_vmap
+def _in_any_example(flag: jax.Array) -> jax.Array:
+    """The flag. Under `vmap` it stays one flag, as a mapped one would make `cond` run both branches."""
+    return flag
+
+
+_in_any_example.def_vmap(lambda size, is_mapped, flags: (_in_any_example(flags.any()), False))
+
+
 def _step(logits: Logits, dot: Matmul, k: jax.Array, v: jax.Array, of_head: Any) -> tuple[jax.Array, Running]:
     q, seen, bias, (out, running) = of_head
     scores, _ = logits.scores(dot(q, k.T), bias)
@@ -59,7 +68,7 @@ def _attend(options: Options, dot: Matmul, initial: Running, keys: Any, queries:
     @jax.checkpoint
     def advance(carry: Any, tile: Any) -> tuple[Any, None]:
         is_seen = ((tile[0] >= span.start) & (tile[0] < span.stop)).any()
-        return lax.cond(is_seen, lambda: visit(carry, *tile), lambda: carry), None
+        return lax.cond(_in_any_example(is_seen), lambda: visit(carry, *tile), lambda: carry), None
 
     running = Running(*(jnp.broadcast_to(x[..., None], rows) for x in initial))
     tiles = jnp.arange(key_tiles, dtype=jnp.int32), *keys, _pair_tiles(pairs, columns, key_tiles, axis=3)

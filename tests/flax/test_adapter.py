@@ -71,3 +71,9 @@ def test_what_it_cannot_do_is_an_error():
         attention_fn(is_causal=True, mask=None)
     with pytest.raises(ValueError, match="no sow_weights"):
         nnx_module(attention_fn())(tokens(1, 4), sow_weights=True)
+
+
+def test_flaxs_diagonal_rules_with_more_queries_than_keys():
+    x = tokens(1, 9)
+    want = nnx_module()(x, x[:, :4], is_causal=True)
+    pa.testing.assert_close(nnx_module(attention_fn(causal=True))(x, x[:, :4], is_causal=True), want)

@@ -165,3 +165,16 @@ def test_bad_input():
         layer(tokens(1, 2), cache=cache_for(layer_of("softmax"), 1))
     with pytest.raises(ValueError, match="cache has 3 rows, and x has 1"):
         layer(tokens(1, 2), cache=layer.init_cache(3))
+
+
+@each_layer
+def test_a_new_document_forgets_a_cache_that_holds_nan(kind):
+    layer, x = layer_of(kind), tokens(2, 1)
+    _, spoiled = call(layer, np.full_like(x, np.nan), np.int32([[1], [1]]), cache_for(layer, 2))
+    ids = np.int32([[2], [2]])
+    chex.assert_trees_all_equal(call(layer, x, ids, spoiled)[0], call(layer, x, ids, cache_for(layer, 2))[0])
+
+
+def test_a_float32_cache_beside_bfloat16_parameters_is_exact():
+    layer, x = layer_of("softmax", param_dtype=jnp.bfloat16), tokens(1, 6)
+    pa.testing.assert_close(call(layer, x, None, layer.init_cache(1, 8, dtype="float32"))[0], call(layer, x))

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import pallas_attn as pa
-from tests.flax.layers import cache_for, each_layer, layer_of, tokens
+from tests.flax.layers import cache_for, each_layer, layer_of, nnx, tokens
 from tests.sharding.problems import IDS, collectives_in, mesh_of
 from tests.support.running import ON_GPU
 
@@ -76,3 +76,19 @@ def test_split_heads_are_never_left_unsummed():
             tokens(2, 64),
             IDS,
         )
+
+
+def test_a_placed_cache_can_be_scanned_over_on_the_interpreted_kernels():
+    layer = layer_of("delta", implementation="triton", interpret=True)
+    with jax.set_mesh(mesh_of(data=2, model=2)):
+        specs = layer.partition_specs("model"), layer.cache_specs("data", "model"), PartitionSpec(None, "data")
+        layer, cache, xs = jax.device_put((layer, layer.init_cache(2), tokens(2, 3).swapaxes(0, 1)[:, :, None]), specs)
+        _, ys = jax.lax.scan(lambda cache, x: layer(x, cache=cache)[::-1], cache, xs)
+    assert_same(jax.device_get(ys)[:, :, 0].swapaxes(0, 1), jax.jit(plain)(layer_of("delta"), tokens(2, 3), None))
+
+
+def test_specs_leave_a_stack_and_a_foreign_module_whole():
+    stack = jax.eval_shape(jax.vmap(lambda key: layer_of("linear", key)), jax.random.split(jax.random.key(0), 3))
+    assert stack.partition_specs("model").out.kernel.get_value() == PartitionSpec(None, "model", None, None)
+    layer = layer_of("linear", feature_map=nnx.Linear(8, 8, rngs=nnx.Rngs(0)))
+    assert layer.partition_specs("model").feature_map.kernel.get_value() == PartitionSpec(None, None)

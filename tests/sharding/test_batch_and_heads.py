@@ -92,7 +92,7 @@ def test_a_split_that_cannot_work(q_spec, k_spec, message):
 def test_a_pool_cannot_follow_a_split_batch():
     _, inputs, axes, _ = problem_of("step")
     inputs = placed(inputs, {key: axes[key] for key in inputs}, mesh_of(data=2, model=2))
-    with pytest.raises(ValueError, match=r"a pool of its own inside jax.shard_map"):
+    with pytest.raises(ValueError, match=r"its own pool in jax.shard_map"):
         pa.gated_delta_rule_step(**inputs, slots=jnp.arange(2))
 
 
@@ -100,3 +100,14 @@ def test_a_kernel_on_an_automatic_mesh_warns():
     op, inputs, _, _ = problem_of("conv")
     with jax.set_mesh(mesh_of(AxisType.Auto, data=2)), pytest.warns(UserWarning, match="explicit_axes"):
         jax.eval_shape(lambda inputs: op(**inputs, implementation="triton", interpret=True), inputs)
+
+
+def test_vmap_over_a_split_axis_with_its_own_ids():
+    run = jax.vmap(lambda x, ids: pa.flash_attention(x, x, x, segment_ids=ids, causal=True))
+    x, ids = problem_of("softmax").inputs["q"][:, None], IDS[:, None]
+    with jax.set_mesh(mesh := mesh_of(data=2, model=2)):
+        arguments = placed(x, "b..h", mesh), placed(ids, "b", mesh)
+        got = jax.jit(jax.shard_map(run, out_specs=specs("b..h", **SPLITS)))(*arguments)
+        with pytest.raises(ValueError, match=r"put the vmap inside jax.shard_map"):
+            run(*arguments)
+    pa.testing.assert_close(got, jax.jit(run)(x, ids))

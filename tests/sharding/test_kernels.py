@@ -18,7 +18,9 @@ CASES = [
 
 def placed(mesh, partition_specs, tree):
     def shapes(spec, arrays):
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), arrays)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), arrays
+        )
 
     return jax.tree.map(shapes, partition_specs, tree)
 
@@ -49,13 +51,16 @@ def test_compiles_for_eight_hopper_gpus(name, implementation):
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("jax_triton", marks=needs_jax_triton)])
 @pytest.mark.parametrize("name", ["step", "states"])
 def test_an_explicit_mesh_of_eight_gpus_needs_no_wrapper(name, implementation):
-    (op, inputs, axes, _), mesh = problem_of(name, "bfloat16", 64), mesh_of(devices=absent_devices(90, 8), data=2, model=2, spare=2)
+    (op, inputs, axes, _), mesh = (
+        problem_of(name, "bfloat16", 64),
+        mesh_of(devices=absent_devices(90, 8), data=2, model=2, spare=2),
+    )
 
     def call(inputs):
         return op(**inputs, implementation=implementation)
 
     arguments = placed(mesh, specs({key: axes[key] for key in inputs}, b="data", h="model"), inputs)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.set_mesh(mesh):
         lowered = jax.jit(call if name == "step" else with_gradients(call)).lower(arguments)
     assert "triton" in lowered.as_text()
     assert not collectives_in(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())

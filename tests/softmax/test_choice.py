@@ -90,6 +90,9 @@ def test_decoding_takes_a_kernel_that_reads_the_cache_in_place(keys, key_dim, op
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         attention(**problem(6, 8, heads=2, key_heads=2) | change)
+    if error is not NotImplementedError:
+        with pytest.raises(error, match=message):
+            pa.explain(attention, **problem(6, 8, heads=2, key_heads=2) | change)
 
 
 def test_bad_input_to_merge():
@@ -98,3 +101,13 @@ def test_bad_input_to_merge():
         pa.merge_attention([out, out], [lse])
     with pytest.raises(ValueError, match=r"lses\[0\] must have shape \[batch=1, queries=2, heads=3\]"):
         pa.merge_attention([out], [lse.swapaxes(1, 2)])
+
+
+def test_64_bit_ids_are_never_cut_short():
+    inputs, small = problem(8, key_dim=8), np.int64([[1, 1, 2, 2, 0, -3, -3, 4]])
+    with pytest.raises(ValueError, match="segment_ids holds values that do not fit int32"):
+        attention(**inputs, segment_ids=small << 32)
+    want = attention(**inputs, segment_ids=small)
+    with jax.enable_x64():
+        np.testing.assert_array_equal(attention(**inputs, segment_ids=jnp.asarray(small << 32)), want)
+        assert jnp.isnan(attention(**inputs, kv_lengths=jnp.asarray([2**32 + 4]))).all()

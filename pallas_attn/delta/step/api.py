@@ -71,7 +71,7 @@ def gated_delta_rule_step(
 
 
 def _checked_slots(slots: Any, batch: int, pool: int) -> jax.Array:
-    checked = checks.integer("slots", slots, batch=batch).astype(jnp.int32)
+    checked = checks.integer("slots", slots, batch=batch)
     if isinstance(slots, np.ndarray) and (len(set(used := slots[slots >= 0])) < len(used) or slots.max() >= pool):
         raise ValueError(f"slots must differ and lie below the pool's size, {pool}, or be negative, got {slots}")
     return checked
@@ -81,7 +81,7 @@ def _checked_slots(slots: Any, batch: int, pool: int) -> jax.Array:
 def _step(options: Options, tokens: Tokens, state: jax.Array, slots: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     axes = AXES | {"state": "batch heads K V", "slots": "batch"}
     if slots is not None:  # any row may reach any state, so neither can be split
-        axes = {name: names.replace("batch", "pool" if name == "state" else "slots") for name, names in axes.items()}
+        axes = {name: names.replace("batch", "pool" if name == "state" else "rows") for name, names in axes.items()}
     run, arrays = functools.partial(_on_one_device, options), tokens._asdict() | {"state": state, "slots": slots}
     return sharding.run_op(run, options.backend, arrays, axes, (axes["v"], axes["state"]))
 

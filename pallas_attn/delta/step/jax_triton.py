@@ -46,7 +46,8 @@ def delta_step(
         if epsilon > 0:
             q *= tl.rsqrt(tl.sum(q * q) + epsilon)
             k *= tl.rsqrt(tl.sum(k * k) + epsilon)
-        state *= tl.exp(tl.load(gates + token))
+        g = tl.load(gates + token)
+        state = tl.where(g == float("-inf"), 0.0, tl.exp(g) * state)
         state += k[:, None] * (tl.load(betas + token) * (v - tl.sum(k[:, None] * state, 0)))[None, :]
         out = tl.where(slot >= 0, scale * tl.sum(q[:, None] * state, 0), 0.0)
         tl.store(outs + token * value_dim + columns, out, columns < value_dim)

@@ -30,7 +30,7 @@ def advance(options: Options, state: jax.Array, token: Tokens) -> tuple[jax.Arra
     """The next state and the output."""
     q, k, v, g, beta = (x.astype(jnp.float32) for x in token)
     q, k = ((l2norm(x) if options.l2norm else x)[:, None] for x in (q, k))
-    state = jnp.exp(g) * state
+    state = jnp.where(g == -jnp.inf, 0.0, jnp.exp(g) * state)  # a select forgets a NaN too
     state += k * (beta * (v - jnp.sum(k * state, 0)))[None]
     return state, options.scale * jnp.sum(q * state, 0)
 
