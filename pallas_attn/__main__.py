@@ -37,28 +37,23 @@ def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., A
     yield pallas_attn.gated_delta_rule_step, token | {"state": random.standard_normal((1, heads, dim, dim), np.float32)}
 
 
-def _with_gradients(op: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
-    @jax.jit
-    def run(inputs: dict[str, Any]) -> Any:
-        if "state" in inputs:  # the decoding step has no backward pass
-            return op(**inputs)
-        outputs, pull = jax.vjp(lambda inputs: op(**inputs), inputs)
-        noise = jax.tree.map(
-            lambda out: jax.random.normal(jax.random.key(0), out.shape, _DTYPE).astype(out.dtype), outputs
-        )
-        return outputs, pull(noise)
-
-    return run
+def _results(op: Callable[..., Any], inputs: dict[str, Any], noise: Any) -> Any:
+    if "state" in inputs:  # the decoding step has no backward pass
+        return op(**inputs)
+    outputs, pull = jax.vjp(lambda inputs: op(**inputs), inputs)
+    return outputs, pull(jax.tree.map(lambda out, given: given.astype(out.dtype), outputs, noise))
 
 
 def _check(op: Callable[..., Any], inputs: dict[str, Any]) -> bool:
-    inputs, run = jax.device_put(inputs), _with_gradients(op)
-    got = jax.block_until_ready(run(inputs))
+    random, outputs = np.random.default_rng(1), jax.eval_shape(lambda inputs: op(**inputs), inputs)
+    noise = jax.tree.map(lambda out: random.standard_normal(out.shape).astype(_DTYPE), outputs)
+    arguments, run = jax.device_put((inputs, noise)), jax.jit(_results, static_argnums=0)
+    got = jax.block_until_ready(run(op, *arguments))
     start = time.perf_counter()
-    jax.block_until_ready(run(inputs))
+    jax.block_until_ready(run(op, *arguments))
     seconds = time.perf_counter() - start
-    widened = jax.tree.map(lambda array: array.astype(jnp.float32), inputs)
-    want = _with_gradients(functools.partial(op, implementation="reference"))(widened)
+    widened = jax.tree.map(lambda array: array.astype(np.float32), inputs)
+    want = run(functools.partial(op, implementation="reference"), widened, noise)
     pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
     error = np.max([errors.measure(*pair).rms for pair in pairs])
     faults = [fault for pair in pairs if (fault := errors.mismatch(*pair, _LIMIT))]

@@ -32,3 +32,16 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--targets", help="compile only for these GPUs, such as 80,90")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        return target is None or str(target) in config.getoption("--targets").split(",")
+
+    if config.getoption("--targets"):
+        items[:] = filter(is_wanted, items)
