@@ -130,7 +130,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=40)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args(arguments)
-    tokenizer = Tokenizer.from_file(fetch(options.model, "tokenizer.json"))
+    tokenizer: Any = Tokenizer.from_file(fetch(options.model, "tokenizer.json"))
     prompts = [tokenizer.encode(chat_prompt(question)).ids for question in options.questions]
     for row in generate(load(options.model, options.dtype), prompts, options.tokens)[0]:
         print(tokenizer.decode(row.tolist(), skip_special_tokens=False).partition("<|im_end|>")[0])
