@@ -24,7 +24,7 @@ def _axes_of(module: Any, path: tuple[Any, ...], parameter: Any) -> str:
     for key in path:
         if isinstance(module, Part) and key.name in dict(module.axes):
             names = dict(module.axes)[key.name].split()
-        module = getattr(module, getattr(key, "name", ""), None)
+        module = getattr(module, getattr(key, "name", ""), None) if isinstance(module, nnx.Module) else None
     return " ".join(["other"] * (parameter.ndim - len(names)) + names)
 
 

@@ -22,7 +22,7 @@ from tests.support.running import (
 rule = pa.gated_delta_rule
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 @strong_gates
 def test_strong_decay(implementation, gates):
     assert_matches(implementation, rule, with_gates(problem(128), gates))
@@ -45,7 +45,7 @@ def test_gates_of_either_sign(implementation):
         assert measure(got[1][name], want[1][name]).rms < 5e-2, name
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 @pytest.mark.parametrize("keys", ["alike", "repeated"])
 def test_the_inverse_without_decay(implementation, keys):
     inputs = problem(128, key_heads=2, heads=2)

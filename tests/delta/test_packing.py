@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from tests.delta.problems import chunked_implementations, problem
+from tests.delta.problems import problem
 from tests.support.packing import IDS, assert_any_packing_matches, assert_padding_changes_nothing
 from tests.support.running import assert_matches, ids_from, on, over
 
@@ -28,13 +28,13 @@ def test_reference_runs_each_document_alone():
     chex.assert_trees_all_equal(finals[:, 4], states[:, 4])
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 def test_one_state_a_row(implementation):
     inputs = problem(IDS.shape[1], heads=2, states=())
     assert_matches(implementation, rule, inputs, segment_ids=IDS, return_state=True, qk_l2norm=True)
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 def test_a_state_for_each_document(implementation):
     ids = ids_from([(1, 66), (0, 2), (2, 4)], [(0, 72)])
     inputs = problem(72, batch=2, states=(2,))

@@ -32,7 +32,7 @@ def test_reference_is_the_formula():
     pa.testing.assert_close(rule(**inputs, return_state=True, implementation="reference"), (out[None], state[None]))
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -54,6 +54,12 @@ def test_shapes(implementation, sizes):
     chex.assert_trees_all_equal_shapes_and_dtypes((out, state), (inputs["v"], inputs["initial_state"]))
 
 
+@over("mosaic")
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(64, 256), (256, 64), (160, 96)])
+def test_wide_heads_in_mosaics_interpreter_too(implementation, key_dim, value_dim):
+    test_shapes(implementation, {"time": 66, "key_dim": key_dim, "value_dim": value_dim})
+
+
 @over("xla", "triton")
 @pytest.mark.parametrize(("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)])
 def test_float32(implementation, key_dim, precision):
@@ -61,7 +67,7 @@ def test_float32(implementation, key_dim, precision):
     assert_matches(implementation, rule, inputs, return_state=True, precision=precision)
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_l2norm_of_raw_and_zero_rows(implementation, dtype):
     inputs = problem(80, heads=2, dtype=dtype)
@@ -71,7 +77,7 @@ def test_l2norm_of_raw_and_zero_rows(implementation, dtype):
     assert_matches(implementation, rule, inputs, qk_l2norm=True, scale=0.3)
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 def test_none_is_zeros(implementation):
     inputs = problem(70, states=())
     zeros = {name: np.zeros_like(inputs.pop(name)) for name in ("g", "initial_state")}

@@ -35,7 +35,7 @@ def test_vmap(implementation, mapped):
     assert_commutes(implementation, transform, inputs, return_state=True)
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 def test_scan(implementation):
     def transform(op):
         def run(initial_state, **tokens):

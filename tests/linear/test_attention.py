@@ -40,7 +40,7 @@ def test_reference_is_the_formula(causal, normalize):
     pa.testing.assert_close(got, want[None])
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 @pytest.mark.parametrize(
     "sizes",
     [

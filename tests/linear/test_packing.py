@@ -10,7 +10,7 @@ from tests.support.running import assert_matches, ids_from, on, over
 attention = pa.linear_attention
 
 
-@chunked_implementations
+@over("xla", "triton", "mosaic on a GPU")
 def test_one_state_a_row(implementation):
     inputs = problem(IDS.shape[1], queries=130, gated=True, states=())
     assert_matches(implementation, attention, inputs, segment_ids=IDS, return_state=True)

@@ -19,7 +19,7 @@ class Config:
     schedule: Schedule
 
 
-# By the bytes of an element and the head dim: (own, other, warps, stages), with large shared memory and with small.
+# By the bytes of an element and the head dim: (own, other, warps, stages), with room in shared memory and without.
 _FORWARD = {
     (2, 64): ((128, 64, 4, 3), (128, 64, 4, 3)),
     (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
@@ -42,7 +42,8 @@ def choose(work: Work, backend: Backend) -> Config:
     tokens, dtype = work.own[0].shape[1], work.own[0].dtype
     width = power_of_two(max(array.shape[3] for array in work.other), least=64)
     table = _FORWARD if work.statistics is None else _BACKWARD
-    own, other, warps, stages = table[dtype.itemsize, width][not has_large_shared_memory(backend)]
+    is_tight = not has_large_shared_memory(backend) or (dtype.itemsize == 4 and backend.device.capability == 80)
+    own, other, warps, stages = table[dtype.itemsize, width][is_tight]
     if work.bias is not None or work.dense is not None:  # their tiles pass through shared memory too
         own, other, warps, stages = min(own, 64), min(other, 32), 4, min(stages, 2)
     if dtype.itemsize == 4 and backend.precision is lax.Precision.HIGHEST:  # each thread holds all its operands
