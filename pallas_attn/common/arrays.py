@@ -62,6 +62,15 @@ def take_along_time(array: jax.Array, places: jax.Array) -> jax.Array:
     return array.at[places].get(mode="clip", wrap_negative_indices=False)
 
 
+@jax.custom_batching.custom_vmap
+def in_any_example(flag: jax.Array) -> jax.Array:
+    """The flag. Under `vmap` it stays one flag, as a mapped one would make `cond` run both branches."""
+    return flag
+
+
+in_any_example.def_vmap(lambda size, is_mapped, flags: (in_any_example(flags.any()), False))
+
+
 def reciprocal(divisor: jax.Array) -> jax.Array:
     """1 / divisor, and 0 where the divisor is 0."""
     return keep(divisor != 0, 1 / keep(divisor != 0, divisor, 1.0))

@@ -10,7 +10,9 @@ import jax
 from pallas_attn.common.sharding import varying_like
 
 
-def _once_differentiable(launch: Callable[..., Any], options: Any) -> Callable[..., Any]:
+def once_differentiable(launch: Callable[..., Any], options: Any) -> Callable[..., Any]:
+    """`launch(*operands, options)`, with a clear error for a derivative that reaches its kernels."""
+
     @jax.custom_jvp
     def guarded(*operands: Any) -> Any:
         with jax.enable_x64(False):  # kernels count in int32
@@ -35,16 +37,16 @@ def run_kernels(kernels: ModuleType, options: Any, inputs: Any, layout: Any) -> 
 
     If the residuals cost time, it also offers `infer`, a `forward` that leaves them out.
     """
-    return _once_differentiable(getattr(kernels, "infer", kernels.forward), options)(inputs, layout)[0]
+    return once_differentiable(getattr(kernels, "infer", kernels.forward), options)(inputs, layout)[0]
 
 
 def _forward(kernels: ModuleType, options: Any, inputs: Any, layout: Any) -> tuple[Any, Any]:
-    outputs, residuals = _once_differentiable(kernels.forward, options)(inputs, layout)
+    outputs, residuals = once_differentiable(kernels.forward, options)(inputs, layout)
     return outputs, (inputs, layout, residuals)
 
 
 def _backward(kernels: ModuleType, options: Any, saved: Any, cotangents: Any) -> tuple[Any, None]:
-    return _once_differentiable(kernels.backward, options)(*saved, cotangents), None
+    return once_differentiable(kernels.backward, options)(*saved, cotangents), None
 
 
 run_kernels.defvjp(_forward, _backward)
@@ -53,7 +55,7 @@ run_kernels.defvjp(_forward, _backward)
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def without_gradient(launch: Callable[..., Any], options: Any, *operands: Any) -> Any:
     """Runs `launch(*operands, options)`. It may stand in a differentiated function, if no gradient flows through it."""
-    return _once_differentiable(launch, options)(*operands)
+    return once_differentiable(launch, options)(*operands)
 
 
 def _refuse_gradient(launch: Callable[..., Any], options: Any, saved: None, cotangents: Any) -> Any:

@@ -116,7 +116,7 @@ class Marks(NamedTuple):
 
     @property
     def spans(self) -> int:
-        return 1 if self.bounds is None else self.bounds.shape[1] - 1
+        return Documents(bounds=self.bounds).spans
 
     def span(self, program: jax.Array, chunk: int, time: int) -> tuple[Any, Any, Any, Any]:
         """The row, the state's index, the first chunk and the end chunk of one of `batch * spans` programs."""

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.common import dispatch
-from pallas_attn.common.arrays import ceil_div, keep
+from pallas_attn.common.arrays import ceil_div, in_any_example, keep
+from pallas_attn.common.autodiff import once_differentiable
 from pallas_attn.common.sharding import varying_like
 from pallas_attn.softmax import passes
 from pallas_attn.softmax.local import attend
@@ -30,11 +31,9 @@ class _Part(NamedTuple):
 
 def _moved(tree: Any, axis: Any, by: int) -> Any:
     devices = lax.axis_size(axis)
-    return (
-        lax.ppermute(tree, axis, [(source, (source + by) % devices) for source in range(devices)])
-        if by % devices
-        else tree
-    )
+    if by % devices == 0:
+        return tree
+    return lax.ppermute(tree, axis, [(source, (source + by) % devices) for source in range(devices)])
 
 
 def _reach(options: Options, inputs: Inputs, devices: int) -> tuple[int, int]:
@@ -59,7 +58,8 @@ def _round_the_ring(
         seen = layout._replace(key_ids=part.ids, first_position=position)
         sight = Mask.between(inputs.q, part.k, options.band, seen).from_queries()
         call = functools.partial(visit, Inputs(inputs.q, part.k, part.v, None, None), seen)
-        return lax.cond(spans(sight, queries, keys)[..., -1].any(), call, lambda *sums: sums, *sums)
+        is_seen = in_any_example(spans(sight, queries, keys)[..., -1].any())
+        return lax.cond(is_seen, call, lambda *sums: sums, *sums)
 
     def step(carry: Any, distance: jax.Array) -> tuple[Any, None]:
         part, sums = carry
@@ -80,9 +80,8 @@ def run(options: Options, inputs: Inputs, layout: Layout) -> tuple[jax.Array, ja
 
     rows = inputs.q.shape[:3]
     lse = jnp.full(rows, -jnp.inf, jnp.float32) if inputs.sinks is None else jnp.broadcast_to(inputs.sinks, rows)
-    (out, lse), _ = _round_the_ring(
-        options, inputs, layout, visit, (jnp.zeros((*rows, inputs.v.shape[3]), jnp.float32), lse), None
-    )
+    empty = jnp.zeros((*rows, inputs.v.shape[3]), jnp.float32), lse
+    (out, lse), _ = _round_the_ring(options, inputs, layout, visit, empty, None)
     return out.astype(inputs.v.dtype), lse
 
 
@@ -95,27 +94,22 @@ def _part_gradients(options: Options, part: Inputs, layout: Layout, results: Any
     (out, lse), (d_out, d_lse) = results, cotangents
     if options.backend.name in dispatch.KERNELS:
         top, total = jnp.maximum(lse / options.logits.unit, LOWEST), (lse != -jnp.inf).astype(jnp.float32)
-        with jax.enable_x64(False):
-            return passes.backward(part, layout, (out, Running(top.mT, total.mT)), cotangents, options)
-    wide = jax.tree.map(lambda array: array.astype(jnp.float32), (part, out, d_out))
-    (part_out, part_lse), pull = jax.vjp(lambda part: attend(options, part, layout), wide[0])
-    share = _share(part_lse, lse)
-    return pull((share[..., None] * wide[2], share * (d_lse + (wide[2] * (part_out - wide[1])).sum(3))))[0]
+        return once_differentiable(passes.backward, options)(part, layout, (out, Running(top.mT, total.mT)), cotangents)
+    part, out, d_out = jax.tree.map(lambda array: array.astype(jnp.float32), (part, out, d_out))
+    (part_out, part_lse), pull = jax.vjp(lambda part: attend(options, part, layout), part)
+    share = _share(part_lse, lse)  # out = sum(share * part_out), and lse = log(sum(exp(part_lse)))
+    return pull((share[..., None] * d_out, share * (d_lse + (d_out * (part_out - out)).sum(3))))[0]
 
 
 def _backward(options: Options, saved: Any, cotangents: Any) -> tuple[Inputs, None]:
     inputs, layout, (out, lse) = saved
-    is_live = (lse != -jnp.inf) & (True if layout.query_ids is None else layout.query_ids[..., None] != 0)
-    d_out, d_lse = (
-        keep(None if layout.query_ids is None else layout.query_ids != 0, cotangents[0]),
-        keep(is_live, cotangents[1]),
-    )
+    real = None if layout.query_ids is None else layout.query_ids != 0
+    d_out, d_lse = keep(real, cotangents[0]), keep(real, keep(lse != -jnp.inf, cotangents[1]))
 
     def visit(part: Inputs, layout: Layout, dq: jax.Array, d_part: Any) -> tuple[jax.Array, Any]:
         found = _part_gradients(options, part, layout, (out, lse), (d_out, d_lse))
-        return jax.tree.map(
-            lambda total, term: total + term.astype(jnp.float32), (dq, d_part), (found.q, (found.k, found.v))
-        )
+        terms = found.q, (found.k, found.v)
+        return jax.tree.map(lambda total, term: total + term.astype(jnp.float32), (dq, d_part), terms)
 
     dq, dk, dv = (jnp.zeros(x.shape, jnp.float32) for x in inputs[:3])
     dq, (dk, dv) = _round_the_ring(options, inputs, layout, visit, dq, (dk, dv))

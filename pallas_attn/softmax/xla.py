@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.common.arrays import ceil_div, chunked, keep, reciprocal, unchunked
+from pallas_attn.common.arrays import ceil_div, chunked, in_any_example, keep, reciprocal, unchunked
 from pallas_attn.common.matmul import Matmul, matmul_for
 from pallas_attn.common.sharding import varying_like
 from pallas_attn.softmax.mask import Layout, Mask, Sight, Span, spans, visible
@@ -32,15 +32,6 @@ def _pair_tiles(arrays: Any, size: int, count: int, axis: int) -> Any:
         return jnp.broadcast_to(array, (count, *array.shape)) if array.shape[axis] == 1 else _tiles(array, size, axis)
 
     return jax.tree.map(tiles, arrays)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_example(flag: jax.Array) -> jax.Array:
-    """The flag. Under `vmap` it stays one flag, as a mapped one would make `cond` run both branches."""
-    return flag
-
-
-_in_any_example.def_vmap(lambda size, is_mapped, flags: (_in_any_example(flags.any()), False))
 
 
 def _step(logits: Logits, dot: Matmul, k: jax.Array, v: jax.Array, of_head: Any) -> tuple[jax.Array, Running]:
@@ -68,7 +59,7 @@ def _attend(options: Options, dot: Matmul, initial: Running, keys: Any, queries:
     @jax.checkpoint
     def advance(carry: Any, tile: Any) -> tuple[Any, None]:
         is_seen = ((tile[0] >= span.start) & (tile[0] < span.stop)).any()
-        return lax.cond(_in_any_example(is_seen), lambda: visit(carry, *tile), lambda: carry), None
+        return lax.cond(in_any_example(is_seen), lambda: visit(carry, *tile), lambda: carry), None
 
     running = Running(*(jnp.broadcast_to(x[..., None], rows) for x in initial))
     tiles = jnp.arange(key_tiles, dtype=jnp.int32), *keys, _pair_tiles(pairs, columns, key_tiles, axis=3)

@@ -90,6 +90,16 @@ def test_softmax_with_more_keys_than_queries():
     assert_equals_unsplit(problem, 4, implementation="reference", causal=True, window=20)
 
 
+def test_the_ring_under_vmap_with_mapped_ids():
+    def attend(x, ids, **options):
+        return jax.vmap(lambda x, ids: pa.flash_attention(x, x, x, segment_ids=ids, causal=True, **options))(x, ids)
+
+    x, ids, along = problem_of("softmax").inputs["k"][:, None], IDS[:, None], specs("..t", t="time")
+    mesh, local = mesh_of(jax.sharding.AxisType.Auto, time=4), functools.partial(attend, sequence_axis="time")
+    got = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=along, out_specs=along))(x, ids)
+    pa.testing.assert_close(got, attend(x, ids, implementation="reference"))
+
+
 def compiled_at(name, time, devices, **options):
     problem = problem_of(name)
     inputs = {
