@@ -90,10 +90,8 @@ class InPlace(InJax):
     def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
         self.problem, self.name = problem, str(problem.case.donates)
         self.state: Any = None
-        start, step = (
-            time.perf_counter(),
-            jax.jit(lambda state, rest: call(rest | {self.name: state}), donate_argnums=0),
-        )
+        start = time.perf_counter()
+        step = jax.jit(lambda state, rest: call(rest | {self.name: state}), donate_argnums=0)
         self.step = step.lower(problem.shapes[0][self.name], problem.shapes[0]).compile()
         self.seconds = {"forward": time.perf_counter() - start}
 

@@ -46,10 +46,8 @@ class Block(nnx.Module):
     def __init__(self, mixer: Attention | GatedDeltaNet, features: int, rngs: nnx.Rngs) -> None:
         self.mixer = mixer
         self.first_norm, self.second_norm = (nnx.RMSNorm(features, rngs=rngs) for _ in range(2))
-        self.up, self.down = (
-            nnx.Linear(features, 2 * features, rngs=rngs),
-            nnx.Linear(2 * features, features, rngs=rngs),
-        )
+        self.up = nnx.Linear(features, 2 * features, rngs=rngs)
+        self.down = nnx.Linear(2 * features, features, rngs=rngs)
 
     def __call__(self, x: jax.Array, segment_ids: Any, cache: Any, sequence_axis: str | None) -> tuple[jax.Array, Any]:
         mixed = self.mixer(self.first_norm(x), segment_ids, cache=cache, sequence_axis=sequence_axis)

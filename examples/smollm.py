@@ -63,10 +63,8 @@ def fetch(model: str, name: str) -> str:
 
 
 def load(model: str = MODEL, dtype: Any = jnp.float32) -> Model:
-    config, weights = (
-        json.loads(pathlib.Path(fetch(model, "config.json")).read_text()),
-        load_file(fetch(model, "model.safetensors")),
-    )
+    config = json.loads(pathlib.Path(fetch(model, "config.json")).read_text())
+    weights = load_file(fetch(model, "model.safetensors"))
     if config["model_type"] != "llama" or config.get("rope_scaling") or not config["tie_word_embeddings"]:
         raise ValueError(f"{model} must be of Llama's shape, with plain RoPE and tied embeddings")
     loaded = nnx.eval_shape(lambda: Model(config, dtype, nnx.Rngs(0)))

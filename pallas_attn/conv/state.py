@@ -37,8 +37,6 @@ def final(x: jax.Array, state: jax.Array, documents: Documents) -> jax.Array:
     own = take_along_time(x, places)
     if documents.real is not None and documents.begin is not None:
         begin = take_along_time(documents.begin, after - 1)
-        own, state = (
-            keep(take_along_time(documents.real, places) & (places >= begin), own),
-            keep(begin < 0, state),
-        )
+        own = keep(take_along_time(documents.real, places) & (places >= begin), own)
+        state = keep(begin < 0, state)
     return jnp.where((places >= first)[..., None], own, take_along_time(state, places - first + held))

@@ -141,10 +141,8 @@ class Attention(Layer):
             cache = cache._replace(length=keep(goes_on, cache.length, 0), last_id=last_id)
             in_first = jnp.ones_like(positions, bool) if documents is None else documents == 1
             positions += keep(in_first, jnp.broadcast_to(cache.length[:, None], positions.shape), 0)
-        q, k = (
-            self._rotated(self.query(x), self.query_norm, positions),
-            self._rotated(self.key(x), self.key_norm, positions),
-        )
+        q = self._rotated(self.query(x), self.query_norm, positions)
+        k = self._rotated(self.key(x), self.key_norm, positions)
         v = self.value(x)
         if cache is None:
             return attend(q, k, v, segment_ids=documents, sequence_axis=sequence_axis), None
@@ -177,10 +175,8 @@ def _checked_rope(base: Any, dim: Any, head_dim: int) -> tuple[float | None, int
         if dim is not None:
             raise ValueError(f"rope_dim={dim!r} needs a rope_base")
         return None, 0
-    base, dim = (
-        checks.number("rope_base", base),
-        checks.count("rope_dim", head_dim if dim is None else dim, 1, head_dim),
-    )
+    base = checks.number("rope_base", base)
+    dim = checks.count("rope_dim", head_dim if dim is None else dim, 1, head_dim)
     if base <= 0 or dim % 2:
         raise ValueError(f"RoPE needs a positive rope_base and an even rope_dim, got {base} and {dim}")
     return base, dim

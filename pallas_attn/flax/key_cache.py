@@ -27,10 +27,8 @@ def written(
 ) -> AttentionCache:
     """The cache with the chosen tokens added. Those past its capacity are counted, and not stored."""
     capacity = cache.keys.shape[1]
-    slots, is_old = (
-        keep(chosen, positions, capacity),
-        jnp.arange(capacity, dtype=jnp.int32)[None] < cache.length[:, None],
-    )
+    slots = keep(chosen, positions, capacity)
+    is_old = jnp.arange(capacity, dtype=jnp.int32)[None] < cache.length[:, None]
     return cache._replace(
         keys=_put(cache.keys, slots, k),
         values=_put(cache.values, slots, v),

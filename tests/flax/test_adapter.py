@@ -27,10 +27,8 @@ def nnx_module(function=nnx.dot_product_attention, **options):
 
 @pytest.mark.parametrize("broadcast_dropout", [True, False])
 def test_linen_with_a_float_mask_two_batch_axes_and_dropout(broadcast_dropout):
-    x, mask = (
-        tokens(6, 9).reshape(2, 3, 9, -1),
-        np.float32((Draw(1).normal(2, 1, 1, 9, 9) < 0.5) | np.eye(9, dtype=bool)),
-    )
+    x = tokens(6, 9).reshape(2, 3, 9, -1)
+    mask = np.float32((Draw(1).normal(2, 1, 1, 9, 9) < 0.5) | np.eye(9, dtype=bool))
     options = {"num_heads": 2, "dropout_rate": 0.3, "deterministic": False, "broadcast_dropout": broadcast_dropout}
     theirs, ours = linen.MultiHeadAttention(**options), linen.MultiHeadAttention(**options, attention_fn=attention_fn())
     variables = theirs.init(jax.random.key(0), x)

@@ -51,10 +51,8 @@ def test_compiles_for_eight_hopper_gpus(name, implementation):
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("jax_triton", marks=needs_jax_triton)])
 @pytest.mark.parametrize("name", ["step", "states"])
 def test_an_explicit_mesh_of_eight_gpus_needs_no_wrapper(name, implementation):
-    (op, inputs, axes, _), mesh = (
-        problem_of(name, "bfloat16", 64),
-        mesh_of(devices=absent_devices(90, 8), data=2, model=2, spare=2),
-    )
+    op, inputs, axes, _ = problem_of(name, "bfloat16", 64)
+    mesh = mesh_of(devices=absent_devices(90, 8), data=2, model=2, spare=2)
 
     def call(inputs):
         return op(**inputs, implementation=implementation)

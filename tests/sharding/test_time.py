@@ -31,10 +31,8 @@ def split(problem, mesh, ids, **options):
 def assert_equals_unsplit(problem, devices, ids=None, implementation="xla", **options):
     whole = functools.partial(problem.op, segment_ids=ids, implementation="reference", **options)
     want = differentiate(whole, problem.inputs)
-    mesh, options = (
-        mesh_of(jax.sharding.AxisType.Auto, time=devices),
-        options | {"interpret": implementation == "triton"},
-    )
+    mesh = mesh_of(jax.sharding.AxisType.Auto, time=devices)
+    options = options | {"interpret": implementation == "triton"}
     run = gradient_function(split(problem, mesh, ids, implementation=implementation, **options))
     compiled = run.lower(problem.inputs, None).compile()
     assert_results_close(compiled(problem.inputs, None), want, "float32")
