@@ -62,6 +62,12 @@ def take_along_time(array: jax.Array, places: jax.Array) -> jax.Array:
     return array.at[places].get(mode="clip", wrap_negative_indices=False)
 
 
+@jax.vmap
+def put_along_time(array: jax.Array, places: jax.Array, items: jax.Array) -> jax.Array:
+    """Each row with its items at its own places along the second axis. One past the end is dropped."""
+    return array.at[places].set(items.astype(array.dtype), mode="drop")
+
+
 @jax.custom_batching.custom_vmap
 def in_any_example(flag: jax.Array) -> jax.Array:
     """The flag. Under `vmap` it stays one flag, as a mapped one would make `cond` run both branches."""

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.common.arrays import keep, take_along_time
+from pallas_attn.common.arrays import keep, put_along_time, take_along_time
 from pallas_attn.common.segments import Documents
 from pallas_attn.conv import xla
 from pallas_attn.conv.taps import Inputs, Options
@@ -27,7 +27,7 @@ def with_initial(y: jax.Array, inputs: Inputs, state: jax.Array, documents: Docu
     again = xla.run(joined, Documents(), options)[:, held:]
     if near.real is not None:  # padding and later documents were right already
         places = keep(near.real & (near.begin < 0), places, y.shape[1])
-    return jax.vmap(lambda row, places, again: row.at[places].set(again, mode="drop"))(y, places, again)
+    return put_along_time(y, places, again)
 
 
 def final(x: jax.Array, state: jax.Array, documents: Documents) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.common.arrays import keep, take_along_time
+from pallas_attn.common.arrays import keep, put_along_time, take_along_time
 
 
 class AttentionCache(NamedTuple):
@@ -17,11 +17,6 @@ class AttentionCache(NamedTuple):
     last_id: Any  # [batch]
 
 
-@jax.vmap
-def _put(row: jax.Array, places: jax.Array, items: jax.Array) -> jax.Array:
-    return row.at[places].set(items.astype(row.dtype), mode="drop")
-
-
 def written(
     cache: AttentionCache, k: jax.Array, v: jax.Array, chosen: jax.Array, positions: jax.Array
 ) -> AttentionCache:
@@ -30,9 +25,9 @@ def written(
     slots = keep(chosen, positions, capacity)
     is_old = jnp.arange(capacity, dtype=jnp.int32)[None] < cache.length[:, None]
     return cache._replace(
-        keys=_put(cache.keys, slots, k),
-        values=_put(cache.values, slots, v),
-        is_token=_put(cache.is_token & is_old, slots, chosen),
+        keys=put_along_time(cache.keys, slots, k),
+        values=put_along_time(cache.values, slots, v),
+        is_token=put_along_time(cache.is_token & is_old, slots, chosen),
         length=jnp.maximum(cache.length, keep(chosen, positions + 1, 0).max(1)),
     )
 
@@ -56,4 +51,4 @@ def read(
     if time == 1:
         return run(q)
     places = keep(chosen, time - cache.length[:, None] + positions, time)  # the op's last query stands at its last key
-    return take_along_time(run(_put(jnp.zeros_like(q), places, q)), places)
+    return take_along_time(run(put_along_time(jnp.zeros_like(q), places, q)), places)

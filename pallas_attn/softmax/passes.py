@@ -3,12 +3,11 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from pallas_attn.common.arrays import keep, reciprocal
 from pallas_attn.softmax import decoding
 from pallas_attn.softmax.mask import Layout, Mask
-from pallas_attn.softmax.tile import Inputs, Options, Running
+from pallas_attn.softmax.tile import Inputs, Options, Running, delta_of
 from pallas_attn.softmax.work import Gradients, Work, kernels_of
 
 _WIDEST_PAIRED = 128  # the head dim up to which the registers hold the sums of both dk and dv
@@ -26,7 +25,7 @@ def forward(inputs: Inputs, layout: Layout, options: Options) -> tuple[Any, Any]
 def backward(inputs: Inputs, layout: Layout, residuals: Any, cotangents: Any, options: Options) -> Inputs:
     (q, k, v, bias, sinks), (out, running), (d_out, d_lse) = inputs, residuals, cotangents
     mask, kernels, logits = Mask.between(q, k, options.band, layout), kernels_of(options), options.logits
-    delta = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(3) - d_lse
+    delta = delta_of(out, d_out, d_lse)
     # An empty row has no gradient, whatever a loss has made of its lse of -inf.
     delta = keep(running.total != 0, keep(mask.real_queries, delta).swapaxes(1, 2))
     shared = layout.dense, bias, logits.statistics(running, delta)

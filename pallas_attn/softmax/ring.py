@@ -20,7 +20,7 @@ from pallas_attn.softmax import passes
 from pallas_attn.softmax.local import attend
 from pallas_attn.softmax.mask import Layout, Mask, spans
 from pallas_attn.softmax.merge import merge_by_lse
-from pallas_attn.softmax.tile import LOWEST, Inputs, Options, Running
+from pallas_attn.softmax.tile import LOWEST, Inputs, Options, Running, delta_of
 
 
 class _Part(NamedTuple):
@@ -115,7 +115,7 @@ def _backward(options: Options, saved: Any, cotangents: Any) -> tuple[Inputs, No
     dq, (dk, dv) = _round_the_ring(options, inputs, layout, visit, dq, (dk, dv))
     d_sinks = None
     if inputs.sinks is not None:
-        delta = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(3) - d_lse
+        delta = delta_of(out, d_out, d_lse)
         d_sinks = -(_share(inputs.sinks[None, None], lse) * delta).sum((0, 1))
     return Inputs(dq.astype(out.dtype), dk.astype(out.dtype), dv.astype(out.dtype), None, d_sinks), None
 

@@ -108,6 +108,10 @@ def _log_total(running: Running) -> jax.Array:
     return jnp.log(keep(running.total != 0, running.total, 1.0))
 
 
+def delta_of(out: jax.Array, d_out: jax.Array, d_lse: jax.Array) -> jax.Array:
+    return (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1) - d_lse
+
+
 def score_gradients(weights: jax.Array, d_weights: jax.Array, delta: jax.Array, slope: jax.Array | None) -> jax.Array:
     """dS, taken through the soft cap if its slope is given."""
     d_scores = weights * (d_weights - delta)

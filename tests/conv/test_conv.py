@@ -13,6 +13,7 @@ from tests.support.compiling import TARGETS, compile_for, with_gradients
 from tests.support.packing import IDS
 from tests.support.running import (
     Draw,
+    assert_matches,
     assert_results_close,
     cotangents_for,
     differentiate,
@@ -21,7 +22,6 @@ from tests.support.running import (
     in_pieces,
     on,
     over,
-    widened,
 )
 
 conv = pa.causal_conv1d
@@ -38,13 +38,6 @@ def problem(time, taps=4, channels=24, batch=1, dtype="float32"):
     }
 
 
-def assert_matches(implementation, inputs, **options):
-    got = differentiate(on(implementation, conv, return_state=True, **options), inputs)
-    want = differentiate(on("reference", conv, return_state=True, **options), widened(inputs))
-    chex.assert_trees_all_equal_shapes_and_dtypes(got[1], inputs)
-    assert_results_close(got, want, inputs["x"].dtype)
-
-
 @over("reference", "xla", "triton")
 def test_what_the_taps_and_the_state_mean(implementation):
     x, ids = np.float32([9, 1, 2, 9, 3, 4, 5, 9])[None, :, None], np.int32([[0, 1, 1, 0, 1, 2, 2, 0]])
@@ -56,12 +49,12 @@ def test_what_the_taps_and_the_state_mean(implementation):
 @implementations
 @pytest.mark.parametrize(("time", "taps", "dtype"), [(300, 4, "bfloat16"), (2, 5, "float16"), (9, 1, "float32")])
 def test_outputs_states_and_gradients(implementation, time, taps, dtype):
-    assert_matches(implementation, problem(time, taps, batch=2, dtype=dtype))
+    assert_matches(implementation, conv, problem(time, taps, batch=2, dtype=dtype), return_state=True)
 
 
 @implementations
 def test_packing(implementation):
-    assert_matches(implementation, problem(IDS.shape[1]), segment_ids=IDS)
+    assert_matches(implementation, conv, problem(IDS.shape[1]), segment_ids=IDS, return_state=True)
 
 
 @implementations

@@ -137,7 +137,7 @@ def assert_matches(implementation, op, inputs, *, slack=1, cotangents=None, **op
     got = differentiate(on(implementation, op, **options), inputs, cotangents)
     want = differentiate(on("reference", op, **options), widened(inputs), cotangents)
     chex.assert_trees_all_equal_shapes_and_dtypes(got[1], inputs)
-    assert_results_close(got, want, inputs["k"].dtype, slack)
+    assert_results_close(got, want, inputs["k" if "k" in inputs else "x"].dtype, slack)
     return got, want
 
 
