@@ -67,6 +67,14 @@ def has_large_shared_memory(backend: Backend) -> bool:
     return backend.device.capability in (80, 90, 100)
 
 
+def flushed_exp2(x: jax.Array) -> jax.Array:
+    """One instruction, which gives 0 below 2^-126. `jnp.exp2` spends three more on such results."""
+    result = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    return pltriton.elementwise_inline_asm(
+        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=result
+    )[0]
+
+
 def block(index: Any, size: int) -> pl.Slice:
     return pl.ds(index * size, size)
 

@@ -45,6 +45,9 @@ class Sight(NamedTuple):
     own_ids: Int[Array, "batch own"] | None
     other_ids: Int[Array, "batch other"] | None
 
+    def repeated(self, times: int) -> "Sight":
+        return Sight._make([*jax.tree.map(lambda rows: jnp.tile(rows, (1, times)), self[:3]), self.other_ids])
+
     def padded(self, own_tile: int, other_tile: int) -> "Sight":
         """In whole tiles. The added tokens see nothing, and nothing sees them."""
         pairs = zip(self, (own_tile, own_tile, own_tile, other_tile), strict=True)
@@ -152,7 +155,7 @@ def spans(sight: Sight, own_tile: int, other_tile: int) -> Int[Array, "batch own
     if sight.own_ids is not None and sight.other_ids is not None:
         of_id = _span_of_each_id(sight.own_ids, sight.other_ids)
         span = Span(*map(jnp.maximum, span[:2], of_id[:2]), *map(jnp.minimum, span[2:], of_id[2:]))
-    span = Span(*(chunked(edge, own_tile, axis=1, mode="edge") for edge in span))
+    span = Span(*(chunked(edge, min(own_tile, edge.shape[1]), axis=1, mode="edge") for edge in span))
     sees = span.start < span.stop
     stop = ceil_div(keep(sees, span.stop, 0).max(2), other_tile)
     start = jnp.minimum(keep(sees, span.start, jnp.iinfo(jnp.int32).max).min(2) // other_tile, stop)

@@ -1,5 +1,6 @@
 """Joins attention over disjoint sets of keys."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_attn.common import checks
 from pallas_attn.common.arrays import keep, reciprocal
-from pallas_attn.softmax.tile import LOWEST, Logits, Running
+from pallas_attn.softmax.tile import EMPTY, Logits, Running
 
 _NATURAL = Logits(scale=1.0, soft_cap=None, is_biased=False)
 
@@ -45,7 +46,7 @@ def merge_attention(
 @jax.jit
 def merge_by_lse(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     lse = jnp.stack(lses)
-    out, running = merge(_NATURAL, jnp.stack(outs), Running(lse, jnp.ones_like(lse)), Running(LOWEST, 0.0))
+    out, running = merge(_NATURAL, jnp.stack(outs), Running(lse, jnp.ones_like(lse)), EMPTY)
     return out, _NATURAL.lse(running)
 
 
@@ -54,6 +55,10 @@ def merge(logits: Logits, outs: jax.Array, parts: Running, initial: Running) -> 
     top = lax.stop_gradient(jnp.maximum(parts.top.max(0), initial.top))
     weights = parts.total * logits.weights(parts.top, top[None])
     total = weights.sum(0) + initial.total * logits.weights(initial.top, top)
-    shares = (weights * reciprocal(total)[None])[..., None]
-    out = (shares * keep(weights != 0, outs).astype(jnp.float32)).sum(0)
+    # Written out, the sum is one kernel. As a reduction over many parts, XLA would first transpose each operand.
+    terms = (
+        weight[..., None] * keep(weight != 0, out).astype(jnp.float32)
+        for weight, out in zip(weights, outs, strict=True)
+    )
+    out = functools.reduce(jnp.add, terms) * reciprocal(total)[..., None]
     return out.astype(outs.dtype), Running(top, total)

@@ -8,6 +8,7 @@ A logit is `unit * score`. Plain scores are the products q . k as they come, whi
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,9 @@ class Running(NamedTuple):
     total: Any
 
 
+EMPTY = Running(LOWEST, 0.0)  # of a row that has met no key
+
+
 class Statistics(NamedTuple):
     """What the backward pass needs of each query. Its lse is `unit * top + remainder / log2(e)`.
 
@@ -58,6 +62,7 @@ class Logits:
     scale: float
     soft_cap: float | None
     is_biased: bool
+    exp2: Callable[[jax.Array], jax.Array] = jnp.exp2
 
     @property
     def _is_plain(self) -> bool:
@@ -78,7 +83,7 @@ class Logits:
     def weights(self, scores: jax.Array, top: jax.Array, remainder: jax.Array | None = None) -> jax.Array:
         # The difference comes first. Fused with the product, it would not be 0 for a huge score at the top.
         exponent = (scores - top) * (self.unit * LOG2_E)
-        return jnp.exp2(exponent if remainder is None else exponent - remainder)
+        return self.exp2(exponent if remainder is None else exponent - remainder)
 
     def advance(
         self, scores: jax.Array, running: Running, *, is_differentiated: bool = False

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.common.arrays import ceil_div, resize, round_up, unravel
-from pallas_attn.softmax.mask import Sight
+from pallas_attn.softmax.mask import Sight, spans
 from pallas_attn.softmax.tile import Options, Running, Statistics
 
-_HEADS_TOGETHER = 16
+_HEADS_TOGETHER = 8
 
 
 class Gradients(NamedTuple):
@@ -34,12 +34,14 @@ class Work:
 
     own: tuple[Any, ...]
     other: tuple[Any, ...]
-    sight: Sight
+    sight: Sight  # of each own token, or of one that stands for all and spares XLA their reductions
     other_real: Any  # False where the other side may hold NaN, or None
     dense: Any  # the mask and the bias have queries in their rows, whichever side is own
     bias: Any
     statistics: Statistics | None = None  # [batch, heads, queries], in the backward pass
     own_are_keys: bool = dataclasses.field(default=False, metadata={"static": True})
+    part: Any = None  # which of `parts` equal shares of each span to visit, or None for all of it
+    parts: int = dataclasses.field(default=1, metadata={"static": True})
 
     @property
     def pairs(self) -> tuple[int, int, int, int]:
@@ -82,11 +84,23 @@ class Work:
         row, head = unravel(section * together + member, batch, heads)
         return row, head, tile if self.own_are_keys else tiles - 1 - tile
 
+    def spans(self, own_tile: int, other_tile: int) -> jax.Array:
+        """`mask.spans`, cut to the part. An empty one is all zeros."""
+        batch, tokens = self.own[0].shape[:2]
+        whole = jnp.broadcast_to(spans(self.sight, own_tile, other_tile), (batch, ceil_div(tokens, own_tile), 4))
+        if self.part is None:
+            return whole
+        start, stop = whole[..., :1], whole[..., 3:]
+        size = ceil_div(stop - start, self.parts)
+        first = start + size * self.part
+        return jnp.where(first < stop, jnp.clip(whole, first, first + size), 0)
+
     def in_tiles(self, own_tile: int, other_tile: int) -> "Work":
         """With its vectors padded to whole tiles."""
         queries = round_up(self.pairs[2], other_tile if self.own_are_keys else own_tile)
         statistics = jax.tree.map(lambda vector: resize(vector, {2: queries}), self.statistics)
-        return dataclasses.replace(self, sight=self.sight.padded(own_tile, other_tile), statistics=statistics)
+        sight = self.sight.repeated(self.own[0].shape[1] // self.sight.start.shape[1]).padded(own_tile, other_tile)
+        return dataclasses.replace(self, sight=sight, statistics=statistics, part=None)
 
     def forward_results(self, own_tile: int) -> tuple[jax.ShapeDtypeStruct, Running]:
         (batch, heads, queries, _), v = self.pairs, self.other[1]
@@ -97,7 +111,7 @@ class Work:
 def kernels_of(options: Options) -> ModuleType:
     """A module that offers `DECODING_BLOCKS` and these functions.
 
-    attend(work, initial, options) -> (out, running), where `running` is [batch, heads, queries]
+    attend(work, initial, options) -> (out, running), where `running` is [batch, heads, queries]; None is `EMPTY`
     gradients(work, wanted, options) -> Gradients, where `wanted` holds their `jax.ShapeDtypeStruct`s
     bias_gradient(work, options) -> dbias, if the back end takes a bias
     """

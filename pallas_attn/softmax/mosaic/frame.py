@@ -1,7 +1,7 @@
 """What the Mosaic kernels share: a block's two roles, and the buffers between them.
 
     loader      streams the other side's tiles, each array through a ring of its own
-    workers     one or two; each keeps 64 own tokens in shared memory and their sums in registers
+    workers     one to three; each keeps 64 own tokens in shared memory and their sums in registers
 
 A tile that holds padding is cleared by the loader before any worker sees it.
 """
@@ -21,14 +21,14 @@ from pallas_attn.common.arrays import chunked, resize, round_up
 from pallas_attn.common.dispatch import Backend
 from pallas_attn.common.mosaic import idioms
 from pallas_attn.common.mosaic.idioms import WIDTH, Ref, Role, block
-from pallas_attn.softmax.mask import Sight, Span, spans, visible
+from pallas_attn.softmax.mask import Sight, Span, visible
 from pallas_attn.softmax.work import Work
 
 
 class Arrays(NamedTuple):
     work: Work
     spans: Ref
-    has_padding: Ref  # for each tile of the other side
+    has_padding: Ref  # for each tile of the other side; None if padding only trails
     vectors: Ref  # [batch, heads, tiles, vectors, tile]: streamed beside the other side's tokens, or None
     initial: Any
 
@@ -41,9 +41,15 @@ class Ring(NamedTuple):
     def slot(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, self.slots.shape[0])
 
-    def take(self, step: jax.Array) -> Ref:
+    def wait(self, step: jax.Array) -> None:
         plgpu.barrier_wait(self.loaded.at[self.slot(step)])
+
+    def tile(self, step: jax.Array) -> Ref:
         return idioms.select_buffers(self.slots, self.slot(step))
+
+    def take(self, step: jax.Array) -> Ref:
+        self.wait(step)
+        return self.tile(step)
 
     def release(self, step: jax.Array) -> None:
         plgpu.barrier_arrive(self.released.at[self.slot(step)])
@@ -58,7 +64,6 @@ class Buffers(NamedTuple):
     rings: list[Ring]
     own_loaded: Ref
     uncleared: Ref
-    turns: Ref
 
 
 class Job:
@@ -91,10 +96,12 @@ def _fetch(job: Job, ring: Ring, source: Ref, step: jax.Array, *, holds_tokens: 
         plgpu.barrier_arrive(loaded)
 
     fetch = functools.partial(plgpu.copy_gmem_to_smem, source, slot, loaded)
-    if holds_tokens and job.arrays.has_padding is not None:
-        lax.cond(job.arrays.has_padding[job.row, tile] != 0, fetch_and_clear, fetch)
-    else:
+    if not holds_tokens or job.work.other_real is None:
         fetch()
+    elif job.arrays.has_padding is None:
+        lax.cond(job.work.other_real[job.row, (tile + 1) * job.columns - 1] == 0, fetch_and_clear, fetch)
+    else:
+        lax.cond(job.arrays.has_padding[job.row, tile] != 0, fetch_and_clear, fetch)
 
 
 def _load(job: Job) -> None:
@@ -130,6 +137,7 @@ class Worker:
 
         def masked(scores: jax.Array) -> jax.Array:
             start, stop, ids = self.rows
+            stop = jnp.minimum(stop, job.span.stop * job.columns)  # an empty part's tile belongs to another
             # Counted from the tile's start, so that each entry's column is the same in every step.
             rows = start - tile * job.columns, stop - tile * job.columns, ids
             other_ids = jax.tree.map(
@@ -150,7 +158,8 @@ class Worker:
 
 def _kernel(run: Callable[[Worker, Any], None], arrays: Arrays, results: Any, buffers: Buffers) -> None:
     job = Job(arrays, buffers)
-    idioms.take_roles(Role(lambda: run(Worker(job), results), 232, job.workers), Role(lambda: _load(job), 40))
+    working, loading = (160, 32) if job.workers == 3 else (232, 40)  # registers
+    idioms.take_roles(Role(lambda: run(Worker(job), results), working, job.workers), Role(lambda: _load(job), loading))
 
 
 def _choices(arrays: Arrays, workers: int, columns: int, out_width: int | None) -> Iterator[Buffers]:
@@ -172,7 +181,6 @@ def _choices(arrays: Arrays, workers: int, columns: int, out_width: int | None) 
             rings=rings,
             own_loaded=plgpu.Barrier(num_arrivals=len(own_widths), num_barriers=workers),
             uncleared=plgpu.Barrier(),
-            turns=plgpu.Barrier(num_barriers=2),
         )
 
 
@@ -181,17 +189,20 @@ def padded(tokens: jax.Array) -> jax.Array:
 
 
 def own_tile(work: Work) -> int:
-    return WIDTH if work.own[0].shape[1] <= WIDTH else 2 * WIDTH
+    """The forward pass of narrow heads is mostly softmax, and has the registers for a third worker to hide it."""
+    is_light = len(work.own) == 1 and max(array.shape[3] for array in work.other) <= WIDTH
+    return min(round_up(work.own[0].shape[1], WIDTH), (3 if is_light else 2) * WIDTH)
 
 
 def arrays_of(work: Work, columns: int) -> Arrays:
     tiled, real, has_padding = work.in_tiles(own_tile(work), columns), None, None
     if work.other_real is not None:
         real = resize(work.other_real.astype(jnp.int32), {1: round_up(work.other_real.shape[1], columns)})
+    if work.other_real is not None and work.sight.other_ids is not None:
         has_padding = chunked(~work.other_real, columns, axis=1).any(2).astype(jnp.int32)
     own, other = jax.tree.map(padded, (work.own, work.other))
     tiled = dataclasses.replace(tiled, own=own, other=other, other_real=real)
-    return Arrays(tiled, spans(work.sight, own_tile(work), columns), has_padding, vectors=None, initial=None)
+    return Arrays(tiled, work.spans(own_tile(work), columns), has_padding, vectors=None, initial=None)
 
 
 def launch(

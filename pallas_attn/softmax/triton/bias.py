@@ -14,7 +14,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import ceil_div, unravel
 from pallas_attn.common.triton import Ref, block, launch
-from pallas_attn.softmax.tile import Logits, Options, score_gradients
+from pallas_attn.softmax.tile import Options, score_gradients
 from pallas_attn.softmax.triton.config import Config, choose
 from pallas_attn.softmax.triton.program import Arrays, Program, pair_view
 from pallas_attn.softmax.work import Work
@@ -24,20 +24,20 @@ def _tiles(config: Config, shape: tuple[int, ...]) -> list[int]:
     return [*shape[:2], ceil_div(shape[2], config.own), ceil_div(shape[3], config.other)]
 
 
-def _kernel(config: Config, logits: Logits, arrays: Arrays, result: Ref) -> None:
+def _kernel(config: Config, arrays: Arrays, result: Ref) -> None:
     kept = _tiles(config, result.shape)
     summed = [whole // part for whole, part in zip(_tiles(config, arrays.work.pairs), kept, strict=True)]
     place = unravel(pl.program_id(0), *kept)
 
     def add_tile(step: jax.Array, total: jax.Array) -> jax.Array:
         row, head, tile, key_tile = map(jnp.add, place, unravel(step, *summed))
-        program, keys = Program(arrays, config, logits, row, tile), block(key_tile, config.other)
+        program, keys = Program(arrays, config, row, tile), block(key_tile, config.other)
 
         def add() -> jax.Array:
             q, d_out = program.load_own(head)
             k, v = program.load_other(lax.div(head, arrays.work.group), keys, is_edge=True)
             top, remainder, delta = program.statistics(head, program.tokens)
-            weights = logits.weights(program.scores(q, k, head, keys, is_edge=True)[0], top, remainder)
+            weights = config.logits.weights(program.scores(q, k, head, keys, is_edge=True)[0], top, remainder)
             return total + score_gradients(weights, config.dot(d_out, v.T), delta, slope=None)
 
         return lax.cond((key_tile >= program.span.start) & (key_tile < program.span.stop), add, lambda: total)
@@ -50,12 +50,12 @@ def _kernel(config: Config, logits: Logits, arrays: Arrays, result: Ref) -> None
 
 
 def bias_gradient(work: Work, options: Options) -> jax.Array:
-    config, bias, (batch, heads, _, keys) = choose(work, options.backend), work.bias, work.pairs
+    config, bias, (batch, heads, _, keys) = choose(work, options), work.bias, work.pairs
     result = jax.ShapeDtypeStruct(bias.shape, bias.dtype)
     if 1 in bias.shape[2:]:  # a small bias has too few tiles to fill the GPU, so XLA finishes its sums
         lengths = (1, keys) if bias.shape[2] == 1 else bias.shape[2:]
         result = jax.ShapeDtypeStruct((batch, heads, *lengths), jnp.float32)
-    kernel, grid = functools.partial(_kernel, config, options.logits), (math.prod(_tiles(config, result.shape)),)
+    kernel, grid = functools.partial(_kernel, config), (math.prod(_tiles(config, result.shape)),)
     sums = launch(
         kernel, "softmax_bias_gradient", Arrays.of(work, config), result, grid, config.schedule, options.backend
     )

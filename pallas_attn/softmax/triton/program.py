@@ -14,8 +14,8 @@ from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import keep, power_of_two
 from pallas_attn.common.triton import Ref, block, count, inside
-from pallas_attn.softmax.mask import Sight, Span, spans, visible
-from pallas_attn.softmax.tile import Logits, Statistics
+from pallas_attn.softmax.mask import Sight, Span, visible
+from pallas_attn.softmax.tile import Statistics
 from pallas_attn.softmax.triton.config import Config
 from pallas_attn.softmax.work import Work
 
@@ -27,7 +27,7 @@ class Arrays(NamedTuple):
     @staticmethod
     def of(work: Work, config: Config) -> "Arrays":
         padded = dataclasses.replace(work.in_tiles(config.own, config.other), other_real=None)
-        return Arrays(padded, spans(work.sight, config.own, config.other))
+        return Arrays(padded, work.spans(config.own, config.other))
 
 
 def _view(ref: Ref, row: jax.Array, tokens: pl.Slice, head: jax.Array, valid: Any) -> tuple[Ref, Any]:
@@ -54,8 +54,8 @@ def pair_view(ref: Ref, row: Any, head: Any, queries: pl.Slice, keys: pl.Slice) 
 class Program:
     """One own tile of one row of the batch. Tokens that the mask leaves out load as 0, whatever they hold."""
 
-    def __init__(self, arrays: Arrays, config: Config, logits: Logits, row: jax.Array, tile: jax.Array) -> None:
-        self.work, self.config, self.logits, self.row = arrays.work, config, logits, row
+    def __init__(self, arrays: Arrays, config: Config, row: jax.Array, tile: jax.Array) -> None:
+        self.work, self.config, self.row = arrays.work, config, row
         self.tokens = block(tile, config.own)
         self.start, self.stop, self.ids = jax.tree.map(lambda ref: ref[row, self.tokens], self.work.sight[:3])
         self.span = Span(*(arrays.spans[row, tile, field] for field in range(4)))
@@ -85,7 +85,7 @@ class Program:
     def scores(self, own: jax.Array, other: jax.Array, head: jax.Array, tokens: pl.Slice, is_edge: bool) -> Any:
         """A query head's masked scores, with the own tokens in the rows, and the soft cap's slope."""
         dense, bias = jax.tree.map(lambda ref: self._load_pair(ref, head, tokens), (self.work.dense, self.work.bias))
-        scores, slope = self.logits.scores(self.config.dot(own, other.T), bias)
+        scores, slope = self.config.logits.scores(self.config.dot(own, other.T), bias)
         if is_edge:
             rows = jax.tree.map(lambda vector: vector[:, None], (self.start, self.stop, self.ids))
             ids = jax.tree.map(lambda ref: ref[self.row, tokens][None], self.work.sight.other_ids)
