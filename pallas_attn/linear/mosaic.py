@@ -128,7 +128,8 @@ def _step(scan: Scan, has_slopes: bool, state: jax.Array, stage: Stage, carrier:
             _add_scored(accumulators[-1], terms(values), carrier)
         # S' = across * S + K^T (write * V)
         values *= per_column(stage.table.at[Row.WRITE])
-        products = list(itertools.product(terms(values), range(len(halves))))
+        is_exact = not (is_mapped or scan.decays or scan.reverse)  # the weights are then 0 or 1
+        products = list(itertools.product(terms(values)[: 1 if is_exact else 2], range(len(halves))))
         for term, half in products:
             plgpu.wgmma(accumulators[half], term, stage.keys.at[:, block(half, width)])
         if scan.sums is Sums.EXTRA:

@@ -63,7 +63,7 @@ def forward(inputs: Inputs, documents: Documents, options: Options, saving: bool
     if g is None and documents.real is None and not options.elu:
         scan = dataclasses.replace(scan, weighs_writes=False)
     if options.normalize:
-        scan = dataclasses.replace(scan, sums=Sums.DIVISOR, precise=True)
+        scan = dataclasses.replace(scan, sums=Sums.DIVISOR, precise=scan.precise or saving)
     if saving:
         wanted = _with_remainder(tiles)._replace(reciprocals=_shape(*q.shape[:3]))
     if options.return_state:

@@ -20,13 +20,13 @@ def test_paired_carriers_and_blocks_with_several_jobs(monkeypatch):
     assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_split_sequence(monkeypatch, packed):
+@pytest.mark.parametrize(("parts", "packed"), [(3, False), (2, True), pytest.param(5, True, marks=pytest.mark.gpu)])
+def test_a_split_sequence(monkeypatch, parts, packed):
     """One head never decays, and the other forgets within a chunk."""
     split = pytest.importorskip("pallas_attn.delta.mosaic.split", reason="needs a newer jax", exc_type=ImportError)
     counted = []
-    monkeypatch.setattr(split, "count_parts", lambda *_: counted.append(3) or 3)
-    time = 1000 if ON_GPU else 260
+    monkeypatch.setattr(split, "count_parts", lambda *_: counted.append(parts) or parts)
+    time = 333 * parts if ON_GPU else 260  # no two cases share a trace
     inputs = problem(time, heads=2, states=())
     inputs["g"] *= np.float32([0, 8])
     inputs["beta"] /= 4

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -75,6 +76,19 @@ def visible(marks: Ref | None, *, readers_in_rows: bool = True, strictly: bool =
     per_reader, writer = (per_row, indices()[1]) if readers_in_rows else (per_column, indices()[0])
     first = jnp.where(per_reader(marks.at[Mark.REAL]) > 0, per_reader(marks.at[Mark.FIRST]), float(CHUNK))
     return seen & (writer >= first.astype(jnp.int32))
+
+
+def hidden_as_zero(tile: jax.Array, marks: Ref, *, strictly: bool = False) -> jax.Array:
+    """Clears what is not `visible`, and padding's columns. Most chunks are one document, and skip that work."""
+
+    def apart(tile: jax.Array) -> jax.Array:
+        return jnp.where(visible(marks) & (per_column(marks.at[Mark.REAL]) > 0), tile, 0.0)
+
+    tile = jnp.where(visible(None, strictly=strictly), tile, 0.0)
+    if marks is None:
+        return tile
+    is_one_document = (marks[Mark.FIRST, CHUNK - 1] <= 0) & (marks[Mark.PADDED, 0] == 0)
+    return lax.cond(is_one_document, lambda tile: tile, apart, tile)
 
 
 class Decay(NamedTuple):

@@ -138,6 +138,15 @@ def triangle(compare: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
     return jnp.concatenate([compare(offset, start) for start in range(0, WIDTH, 8)], 1)
 
 
+def diagonal(tile: jax.Array) -> jax.Array:
+    """Each row first selects the 8 columns that hold its entry, which halves the work of one masked sum."""
+    row, column = indices(8)
+    row, strip = lax.optimization_barrier(row), tile[:, :8]
+    for start in range(8, WIDTH, 8):
+        strip = jnp.where(row >= start, tile[:, start : start + 8], strip)
+    return jnp.where(row & 7 == column, strip, 0.0).sum(1)
+
+
 def fresh_columns(columns: int) -> jax.Array:
     """Each entry's column, rebuilt at each use as in `triangle`."""
     column = lax.optimization_barrier(indices(8)[1])

@@ -10,7 +10,7 @@ All that depends on the state is then wgmma's left operand, and never passes thr
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,7 @@ class _Buffers(NamedTuple):
     sums: Ref
     history: Ref
     loaded: Ref
-    mapped: Ref
+    prepared: Ref  # the padding is cleared, and the features are mapped
     scored: Ref
     released: Ref
 
@@ -159,9 +159,11 @@ def _score(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
         stage, slot = _stage(job, buffers, step), job.slot(step)
         if job.recurrence.feature_map is None:
             plgpu.barrier_wait(buffers.loaded.at[slot])
-            _clear_padding(arrays, stage, range(job.carriers), *jax.tree.leaves(stage[:2], idioms.is_ref))
+            if stage.marks is not None:
+                _clear_padding(arrays, stage, range(job.carriers), *jax.tree.leaves(stage[:2], idioms.is_ref))
+                plgpu.barrier_arrive(buffers.prepared.at[slot])
         else:
-            plgpu.barrier_wait(buffers.mapped.at[slot])
+            plgpu.barrier_wait(buffers.prepared.at[slot])
         if job.recurrence.scores is not None:
             scores = job.recurrence.scores(stage, Scorer(buffers.sums, _at(buffers.notes, slot)))
         if buffers.scores is not None:
@@ -181,10 +183,12 @@ def _score(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
         pl.loop(job.steps - slots, job.steps)(wait_for_release)
 
 
-def _map_features(
-    job: _Job, feature_map: Callable[[jax.Array], jax.Array], arrays: Stage, stage: Stage, carrier: jax.Array
-) -> None:
-    """The carriers share this work, which would make the scorer the slowest warpgroup by far."""
+def _map_features(job: _Job, arrays: Stage, buffers: _Buffers, step: Any) -> None:
+    """The carriers share this work, which would make the scorer the slowest warpgroup by far. They do it a step
+    ahead, so that they never wait for the scorer's reply."""
+    if (feature_map := job.recurrence.feature_map) is None:
+        return
+    carrier, stage = lax.axis_index("warpgroup"), _stage(job, buffers, step)
 
     def rewrite(ref: Ref) -> None:
         if stage.marks is not None:
@@ -193,10 +197,14 @@ def _map_features(
             tile = ref.at[:, block(index)]
             tile[...] = idioms.narrow(feature_map(idioms.load_tile(tile)), tile.dtype)
 
-    _clear_padding(arrays, stage, [carrier])
-    for index, ref in enumerate(jax.tree.leaves(stage[:2], idioms.is_ref)):
-        pl.when(carrier == index % job.carriers)(functools.partial(rewrite, ref))
-    plgpu.commit_smem()
+    @pl.when(step < job.steps)
+    def _() -> None:
+        plgpu.barrier_wait(buffers.loaded.at[job.slot(step)])
+        _clear_padding(arrays, stage, [carrier])
+        for index, ref in enumerate(jax.tree.leaves(stage[:2], idioms.is_ref)):
+            pl.when(carrier == index % job.carriers)(functools.partial(rewrite, ref))
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(buffers.prepared.at[job.slot(step)])
 
 
 def _step(
@@ -224,13 +232,9 @@ def _step(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # here, a product is still running to hide it
         plgpu.commit_smem()
 
-    plgpu.barrier_wait(buffers.loaded.at[slot])
-    if job.recurrence.feature_map is not None:
-        _map_features(job, job.recurrence.feature_map, arrays, stage, carrier)
-        plgpu.barrier_arrive(buffers.mapped.at[slot])
-        plgpu.barrier_wait(buffers.mapped.at[slot])
-    elif stage.marks is not None:
-        scores()  # which come after the padding is cleared
+    is_as_loaded = job.recurrence.feature_map is None and stage.marks is None
+    plgpu.barrier_wait((buffers.loaded if is_as_loaded else buffers.prepared).at[slot])
+    _map_features(job, arrays, buffers, step + 1)
     own = stage._replace(values=_at(stage.values, carrier), second=_at(stage.second, carrier))
     vector = _at(buffers.sums, carrier) if job.recurrence.sums_follow_values else _at(buffers.notes, slot)
     state = job.recurrence.step(state, own, Carrier(scores, vector, history, send_history, emit))
@@ -249,6 +253,7 @@ def _carry(job: _Job, arrays: Stage, spans: Spans, results: Results, buffers: _B
         state += plgpu.layout_cast(initial, TILE)
     sums = [(buffers.sums.at[carrier], columns)] if job.recurrence.sums_follow_values else []
     with _holding_sums(job, spans.sums, results.sums, sums):
+        _map_features(job, arrays, buffers, jnp.int32(0))
         step = functools.partial(_step, job, arrays, results, buffers)
         state = lax.fori_loop(0, job.steps, step, state)
     if results.final is not None:
@@ -315,7 +320,7 @@ def _buffers(
         sums=None if spans.sums is None else idioms.vectors(sum_blocks),
         history=tiles(carriers, WIDTH, key_dim, if_any=(results.history,)),
         loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
-        mapped=plgpu.Barrier(num_arrivals=carriers, num_barriers=stages),
+        prepared=plgpu.Barrier(num_arrivals=1 if recurrence.feature_map is None else carriers, num_barriers=stages),
         scored=plgpu.Barrier(num_barriers=stages),
         released=plgpu.Barrier(num_arrivals=carriers, num_barriers=stages),
     )

@@ -78,7 +78,7 @@ def backward(inputs: Inputs, documents: Documents, saved: Saved, cotangents: Any
     retreat = steps.state_gradients(options)
     if parts is not None:
         initial = parts.starts
-        d_final = split.gradient_starts(retreat, back, parts.maps, d_final, shape, backend)
+        d_final = split.starts(retreat, back, parts.maps, d_final, shape, backend)
 
     results = _results(onwards, shape, history=True, final=False)
     residuals, states, *_ = scan(steps.residuals(), onwards, Spans(limits, initial), shape, results, backend)

@@ -191,7 +191,7 @@ def _pairs(config: Config, results: Results, buffers: Buffers, job: Job) -> None
     q, k, table, marks = buffers.head
     products = lambda s: [(s.residuals, transposed(s.d_out)), (s.residuals, transposed(s.dv))]  # noqa: E731
     by_query, by_key = _sum_over_values(config, buffers, job, products, CHUNK, CHUNK)
-    own = jnp.where(idioms.triangle(operator.eq), by_key, 0.0).sum(1) / config.items[3]
+    own = idioms.diagonal(by_key) / config.items[3]
     plgpu.barrier_wait(buffers.head_loaded)
     if marks is not None:
         zero_padding(marks, q, k)
@@ -264,7 +264,7 @@ def _queries(config: Config, results: Results, buffers: Buffers, job: Job) -> No
     columns = q.shape[1]
     products = lambda s: [(s.d_out, s.states), (s.states, transposed(s.d_states))]  # noqa: E731
     dq, state_products = _sum_over_values(config, buffers, job, products, columns, WIDTH)
-    diagonal = jnp.where(idioms.triangle(operator.eq), state_products, 0.0).sum(1)
+    diagonal = idioms.diagonal(state_products)
     _wait_for_head(buffers)
     dq *= per_row(table.at[Row.READ_QUERY], columns)
     if marks is not None:

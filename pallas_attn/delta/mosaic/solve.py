@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from pallas_attn.common.arrays import unravel
 from pallas_attn.common.mosaic import idioms
-from pallas_attn.common.mosaic.gates import Decay, Mark, summed_log2, visible
+from pallas_attn.common.mosaic.gates import Decay, Mark, hidden_as_zero, summed_log2
 from pallas_attn.common.mosaic.idioms import Ref, block, load_vector, narrow, per_column, per_row, transposed
 from pallas_attn.common.segments import CHUNK
 from pallas_attn.delta.chunk import L2NORM_EPSILON, Options, dithered, neighbours
@@ -59,11 +59,12 @@ def _fill_table(scale: float, operands: Operands, table: Ref, gram: jax.Array, q
     query_norm = key_norm = ones = plgpu.layout_cast(jnp.ones_like(beta), idioms.PER_ROW)
     if query_squares is not None:
         query_norm = _inverse_norm(query_squares, operands.marks)
-        key_norm = _inverse_norm(jnp.where(idioms.triangle(operator.eq), gram, 0.0).sum(1), operands.marks)
+        key_norm = _inverse_norm(idioms.diagonal(gram), operands.marks)
     put(Row.SUMMED, summed_log2(operands.gates.at[0]))
     put(Row.BETA, beta)
     put(Row.QUERY_NORM, query_norm)
     put(Row.KEY_NORM, key_norm)
+    put(Row.SCORE, scale * beta * key_norm)
     plgpu.commit_smem()
     decay = Decay(table.at[Row.SUMMED], operands.marks)
     put(Row.READ_QUERY, scale * decay.from_start() * query_norm)
@@ -75,21 +76,21 @@ def _fill_table(scale: float, operands: Operands, table: Ref, gram: jax.Array, q
 def _first_paths(options: Options, operands: Operands, table: Ref) -> jax.Array:
     """Fills the table, and returns -strict(K K^T) beta."""
 
-    def products(gram: Ref) -> tuple[jax.Array, jax.Array | None]:
+    def products(gram: Ref, query_gram: Ref = None) -> tuple[jax.Array, jax.Array | None]:
+        if options.l2norm:
+            plgpu.wgmma(query_gram, operands.q, transposed(operands.q))
         plgpu.wgmma(gram, operands.k, transposed(operands.k))
-        query_squares = jnp.square(idioms.load_tile(operands.q)).sum(1) if options.l2norm else None
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last chunk's results have left
+        query_squares = idioms.diagonal(idioms.finished(query_gram, pending=1)) if options.l2norm else None
         return idioms.finished(gram), query_squares
 
-    gram, query_squares = idioms.with_accumulators(products, CHUNK)
+    gram, query_squares = idioms.with_accumulators(products, *[CHUNK] * (1 + options.l2norm))
     _fill_table(options.scale, operands, table, gram, query_squares)
-    weight, seen = -per_column(table.at[Row.BETA]), visible(operands.marks, strictly=True)
+    weight = -per_column(table.at[Row.BETA])
     if options.l2norm:
         gram = gram * per_row(table.at[Row.KEY_NORM])
         weight = weight * per_column(table.at[Row.KEY_NORM])
-    if operands.marks is not None:
-        seen &= weight != 0  # a padded key may be NaN
-    return jnp.where(seen, gram * weight, 0.0)
+    return hidden_as_zero(gram * weight, operands.marks, strictly=True)
 
 
 def _between_neighbours(rounded: jax.Array, level: int) -> jax.Array:

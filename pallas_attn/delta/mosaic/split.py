@@ -3,17 +3,22 @@
 A part maps the state that enters it to `M S + B`. B is where its scan ends from zeros, and M is where it ends from
 the identity with no values. Chaining these small maps gives each part its true start. Backwards, the same M serves:
 `dS = M^T dS' + B~`, where B~ is where the reverse scan ends from zeros.
+
+The part that a scan meets first starts from the true state, and nothing follows the last. So only the parts between
+them need an M, and two parts need none.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_attn.common.arrays import keep
 from pallas_attn.common.dispatch import Backend
+from pallas_attn.common.matmul import matmul_for
 from pallas_attn.common.mosaic.idioms import WIDTH
 from pallas_attn.common.mosaic.recurrence import Recurrence, Results, Shape, Spans, Stage
 from pallas_attn.common.mosaic.scan import scan
@@ -22,15 +27,16 @@ from pallas_attn.delta.mosaic.table import Row
 
 # What has decayed by e^-20 is below float32's rounding, so a scan for B or M can stop there.
 FORGOTTEN = -20.0
-# Costs, in steps of the scan: chaining one more part, and the extra kernels' launches.
-_CHAIN_STEPS, _LAUNCH_STEPS = 6, 24
+# Costs, in steps of the scan: chaining one more part, and launching one more scan.
+_CHAIN_STEPS, _LAUNCH_STEPS = 4, 14
 
 
 def count_parts(shape: Shape, chunks: int, cores: int) -> int:
-    """The count that is fastest when nothing decays, and each part is therefore scanned three times."""
+    """The fastest count, if the scans for B and M take half of the time that they would with no decay."""
 
     def cost(parts: int) -> float:
-        return chunks if parts == 1 else 3 * chunks / parts + _CHAIN_STEPS * parts + _LAUNCH_STEPS
+        more_scans = min(parts - 1, 2)
+        return (1 + more_scans / 2) * chunks / parts + _LAUNCH_STEPS * more_scans + _CHAIN_STEPS * max(parts - 2, 0)
 
     room = cores // (math.prod(shape) // WIDTH)
     return min(range(1, max(room, 1) + 1), key=cost)
@@ -44,7 +50,7 @@ def limits_of_parts(shape: Shape, chunks: int) -> np.ndarray:
 class Split(NamedTuple):
     """What the forward pass learns about the parts."""
 
-    maps: jax.Array  # M: [batch, parts, heads, K, K]
+    maps: jax.Array | None  # M: [batch, parts, heads, K, K]
     starts: jax.Array  # the state that enters each part
 
 
@@ -72,32 +78,36 @@ def _final_states(recurrence: Recurrence, arrays: Stage, spans: Spans, shape: Sh
     return scan(recurrence, arrays, spans, shape, Results(final=final), backend).final
 
 
-def _chain(maps: jax.Array, offsets: jax.Array, state: jax.Array | None, *, reverse: bool) -> jax.Array:
-    states = [jnp.zeros_like(offsets[:, 0]) if state is None else state[:, 0]]
-    order = range(maps.shape[1])[:: -1 if reverse else 1]
-    for part in order[:-1]:
-        matrix = maps[:, part].mT if reverse else maps[:, part]
-        states.append(jnp.matmul(matrix, states[-1], precision="highest") + offsets[:, part])
-    return jnp.stack(states[:: order.step], 1)
+def _maps(arrays: Stage, shape: Shape, backend: Backend) -> jax.Array:
+    """A part that forgets its start has M = 0: it runs no chunks, from zeros."""
+    limits, key_dim = limits_of_parts(shape, arrays.table.shape[2]), arrays.keys.shape[3]
+    part = jnp.arange(shape.spans).reshape(1, -1, 1)
+    is_needed = _remembered(arrays.table, limits, reverse=False)[1] & (part > 0) & (part < shape.spans - 1)
+    identity = jnp.where(is_needed[..., None, None], jnp.eye(key_dim, dtype=jnp.float32), 0.0)
+    spans, shape = Spans(jnp.where(is_needed[..., None], limits, 0), identity), shape._replace(value_dim=key_dim)
+    return _final_states(steps.residuals(), arrays._replace(values=None), spans, shape, backend)
+
+
+def starts(
+    recurrence: Recurrence, arrays: Stage, maps: Any, state: jax.Array | None, shape: Shape, backend: Backend
+) -> jax.Array:
+    """The state that enters each part, if `state` enters the row. Backwards, these are the states' gradients."""
+    reverse = recurrence.reverse
+    first, *middle, last = range(shape.spans)[:: -1 if reverse else 1]
+    limits, is_whole = _remembered(arrays.table, limits_of_parts(shape, arrays.table.shape[2]), reverse=reverse)
+    part = jnp.arange(shape.spans).reshape(1, -1, 1)
+    initial = None if state is None else state * (is_whole & (part == first)).astype(jnp.float32)[..., None, None]
+    offsets = _final_states(recurrence, arrays, Spans(keep(part != last, limits, 0), initial), shape, backend)
+
+    states = [jnp.zeros_like(offsets[:, 0]) if state is None else state[:, 0], offsets[:, first]]
+    precision = matmul_for(backend, arrays.keys.dtype, wide=True).precision
+    for index in middle:
+        matrix = maps[:, index].mT if reverse else maps[:, index]
+        states.append(jnp.matmul(matrix, states[-1], precision=precision) + offsets[:, index])
+    return jnp.stack(states[::-1] if reverse else states, 1)
 
 
 def split(arrays: Stage, initial: jax.Array | None, shape: Shape, backend: Backend) -> Split:
-    arrays, key_dim = arrays._replace(queries=None), arrays.keys.shape[3]
-    limits = limits_of_parts(shape, arrays.table.shape[2])
-    remembered, is_whole = _remembered(arrays.table, limits, reverse=False)
-    offsets = _final_states(steps.residuals(), arrays, Spans(remembered), shape, backend)
-    # A part that forgets its start has M = 0: it runs no chunks, from zeros.
-    identity = jnp.where(is_whole[..., None, None], jnp.eye(key_dim, dtype=jnp.float32), 0.0)
-    spans = Spans(jnp.where(is_whole[..., None], limits, 0), identity)
-    maps = _final_states(
-        steps.residuals(), arrays._replace(values=None), spans, shape._replace(value_dim=key_dim), backend
-    )
-    return Split(maps, _chain(maps, offsets, initial, reverse=False))
-
-
-def gradient_starts(
-    recurrence: Recurrence, arrays: Stage, maps: jax.Array, d_final: jax.Array | None, shape: Shape, backend: Backend
-) -> jax.Array:
-    """The gradient of the state that leaves each part."""
-    remembered, _ = _remembered(arrays.table, limits_of_parts(shape, arrays.table.shape[2]), reverse=True)
-    return _chain(maps, _final_states(recurrence, arrays, Spans(remembered), shape, backend), d_final, reverse=True)
+    arrays = arrays._replace(queries=None)
+    maps = _maps(arrays, shape, backend) if shape.spans > 2 else None
+    return Split(maps, starts(steps.residuals(), arrays, maps, initial, shape, backend))

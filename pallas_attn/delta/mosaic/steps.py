@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.common.mosaic import idioms
-from pallas_attn.common.mosaic.gates import Decay, visible
-from pallas_attn.common.mosaic.idioms import Ref, finished, per_column, per_row, transposed
+from pallas_attn.common.mosaic.gates import hidden_as_zero
+from pallas_attn.common.mosaic.idioms import Ref, finished, load_vector, per_column, transposed
 from pallas_attn.common.mosaic.recurrence import Carrier, Recurrence, Scorer, Stage, read_state
 from pallas_attn.common.segments import CHUNK
 from pallas_attn.delta.chunk import Options
@@ -23,11 +23,11 @@ def _scores(options: Options, stage: Stage, scorer: Scorer) -> jax.Array:
     """P = scale * (Q K^T) * D beta"""
     table = stage.table
     scores = idioms.product(stage.queries, transposed(stage.keys))
-    weight = options.scale * per_column(table.at[Row.BETA])
-    if options.l2norm:
-        scores = scores * per_row(table.at[Row.QUERY_NORM])
-        weight = weight * per_column(table.at[Row.KEY_NORM])
-    return jnp.where(visible(stage.marks), scores * weight * Decay(table.at[Row.SUMMED], None).between(), 0.0)
+    reader = load_vector(table.at[Row.SUMMED])
+    if options.l2norm:  # as part of D's exponent, a row's scale costs no product
+        reader += jnp.log2(load_vector(table.at[Row.QUERY_NORM]))
+    decay = jnp.exp2(idioms.spread(reader) - per_column(table.at[Row.SUMMED]))
+    return hidden_as_zero(scores * per_column(table.at[Row.SCORE]) * decay, stage.marks)
 
 
 def _scaled(tile: jax.Array, stage: Stage, row: Row) -> jax.Array:

@@ -15,3 +15,4 @@ class Row(enum.IntEnum):
     READ_KEY = 5  # from_start * KEY_NORM
     WRITE = 6  # to_end * beta * KEY_NORM
     ACROSS = 7  # the same in every place
+    SCORE = 8  # scale * beta * KEY_NORM

@@ -26,13 +26,18 @@ class Options:
     l2norm: bool
 
 
-def advance(options: Options, state: jax.Array, token: Tokens) -> tuple[jax.Array, jax.Array]:
-    """The next state and the output."""
-    q, k, v, g, beta = (x.astype(jnp.float32) for x in token)
-    q, k = ((l2norm(x) if options.l2norm else x)[:, None] for x in (q, k))
-    state = jnp.where(g == -jnp.inf, 0.0, jnp.exp(g) * state)  # a select forgets a NaN too
-    state += k * (beta * (v - jnp.sum(k * state, 0)))[None]
-    return state, options.scale * jnp.sum(q * state, 0)
+def _column(options: Options, x: jax.Array) -> jax.Array:
+    return (l2norm(x) if options.l2norm else x.astype(jnp.float32))[:, None]
+
+
+def write(options: Options, state: jax.Array, token: Tokens) -> jax.Array:
+    k = _column(options, token.k)
+    state = jnp.where(token.g == -jnp.inf, 0.0, jnp.exp(token.g) * state)  # a select forgets a NaN too
+    return state + k * (token.beta * (token.v.astype(jnp.float32) - jnp.sum(k * state, 0)))[None]
+
+
+def read(options: Options, state: jax.Array, token: Tokens) -> jax.Array:
+    return options.scale * jnp.sum(_column(options, token.q) * state, 0)
 
 
 def tile_of(state: jax.Array) -> tuple[int, int]:

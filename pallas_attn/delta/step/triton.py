@@ -10,7 +10,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import ceil_div, keep, unravel
 from pallas_attn.common.triton import Ref, Schedule, block, inside, launch, load_rows
-from pallas_attn.delta.step.token import Options, Tokens, advance, tile_of
+from pallas_attn.delta.step.token import Options, Tokens, read, tile_of, write
 
 
 def _kernel(options: Options, inputs: tuple[Ref, Tokens, Ref], results: tuple[Ref, Ref]) -> None:
@@ -22,15 +22,17 @@ def _kernel(options: Options, inputs: tuple[Ref, Tokens, Ref], results: tuple[Re
     real_rows, real_columns = inside(rows, state_ref.shape[2]), inside(columns, value_dim)
     place, mask = (jnp.maximum(slot, 0), head, rows, columns), real_rows[:, None] & real_columns[None] & (slot >= 0)
 
-    def step(index: jax.Array, state: jax.Array) -> jax.Array:
+    state = pltriton.load(state_ref.at[place], mask=mask, other=0.0)
+    for number in range(time):
+        index = 0 * row + number  # the interpreter's masked accesses take no Python int
         q, k = (load_rows(ref.at[row, index, key_head, rows], real_rows) for ref in (tokens.q, tokens.k))
         v = load_rows(tokens.v.at[row, index, head, columns], real_columns)
-        state, out = advance(options, state, Tokens(q, k, v, tokens.g[row, index, head], tokens.beta[row, index, head]))
-        pltriton.store(out_ref.at[row, index, head, columns], keep(slot >= 0, out).astype(v.dtype), mask=real_columns)
-        return state
-
-    state = lax.fori_loop(0, time, step, pltriton.load(state_ref.at[place], mask=mask, other=0.0))
-    pltriton.store(next_state_ref.at[place], state, mask=mask)
+        token = Tokens(q, k, v, tokens.g[row, index, head], tokens.beta[row, index, head])
+        state = write(options, state, token)
+        if number == time - 1:  # the state leaves while its last read is summed
+            pltriton.store(next_state_ref.at[place], state, mask=mask)
+        out = keep(slot >= 0, read(options, state, token))
+        pltriton.store(out_ref.at[row, index, head, columns], out.astype(v.dtype), mask=real_columns)
 
 
 def run(tokens: Tokens, state: jax.Array, slots: jax.Array | None, options: Options) -> tuple[jax.Array, jax.Array]:
