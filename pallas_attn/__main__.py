@@ -2,75 +2,65 @@
 
 import argparse
 import functools
+import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn
 from pallas_attn.common import errors
 from pallas_attn.common.device import current_device
+from pallas_attn.stress import properties, report, sizes
+from pallas_attn.stress.problems import Problem
 
-_DTYPE = jnp.bfloat16
-_LIMIT = 2 * errors.limit_for(_DTYPE)  # the limit of the gates' gradients, which are the least exact results
-
-
-def _problems(time: int, heads: int, dim: int) -> Iterator[tuple[Callable[..., Any], dict[str, Any]]]:
-    random = np.random.default_rng(0)
-    q, k, v = (
-        (size * random.standard_normal((1, time, heads, dim))).astype(_DTYPE) for size in (dim**-0.5, dim**-0.5, 1)
-    )
-    g, beta = (size * random.random((1, time, heads), np.float32) for size in (-0.02, 1))
-    yield pallas_attn.gated_delta_rule, {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-    yield pallas_attn.gated_delta_states, {"k": k, "w": q, "u": v, "g": g}
-    yield pallas_attn.linear_attention, {"q": q, "k": k, "v": v}
-    yield pallas_attn.flash_attention, {"q": q * _DTYPE(dim**0.5), "k": k * _DTYPE(dim**0.5), "v": v}
-    yield (
-        pallas_attn.causal_conv1d,
-        {"x": v.reshape(1, time, -1), "weight": random.random((4, heads * dim), np.float32)},
-    )
-    token = {name: x[:, :1] for name, x in {"q": q, "k": k, "v": v, "g": g, "beta": beta}.items()}
-    yield pallas_attn.gated_delta_rule_step, token | {"state": random.standard_normal((1, heads, dim, dim), np.float32)}
+_DRAWS = 200
 
 
-def _results(op: Callable[..., Any], inputs: dict[str, Any], noise: Any) -> Any:
-    if "state" in inputs:  # the decoding step has no backward pass
-        return op(**inputs)
-    outputs, pull = jax.vjp(lambda inputs: op(**inputs), inputs)
-    return outputs, pull(jax.tree.map(lambda out, given: given.astype(out.dtype), outputs, noise))
+def _check(problem: Problem) -> bool:
+    arguments = properties.arguments_of(problem, np.random.default_rng(1))
+    run = functools.partial(properties.with_gradients(problem), *arguments)
+    got, want, verdict = run(), properties.reference_results(problem, arguments), "ok"
+    seconds = sizes.seconds_for(run, 1)
+    error = np.max([measured.rms for measured in map(errors.measure, jax.tree.leaves(got), jax.tree.leaves(want))])
+    try:
+        properties.assert_results_close(got, want, problem.tokens.dtype)
+    except AssertionError as failure:
+        verdict = f"FAILED: {failure}"
+    chosen = pallas_attn.explain(problem.op, **problem.arrays, **problem.options).chosen
+    print(f"{problem.op.__name__:<24}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
+    return verdict == "ok"
 
 
-def _check(op: Callable[..., Any], inputs: dict[str, Any]) -> bool:
-    random, outputs = np.random.default_rng(1), jax.eval_shape(lambda inputs: op(**inputs), inputs)
-    noise = jax.tree.map(lambda out: random.standard_normal(out.shape).astype(_DTYPE), outputs)
-    arguments, run = jax.device_put((inputs, noise)), jax.jit(_results, static_argnums=0)
-    got = jax.block_until_ready(run(op, *arguments))
-    start = time.perf_counter()
-    jax.block_until_ready(run(op, *arguments))
-    seconds = time.perf_counter() - start
-    widened = jax.tree.map(lambda array: array.astype(np.float32), inputs)
-    want = run(functools.partial(op, implementation="reference"), widened, noise)
-    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
-    error = np.max([errors.measure(*pair).rms for pair in pairs])
-    faults = [fault for pair in pairs if (fault := errors.mismatch(*pair, _LIMIT))]
-    chosen = pallas_attn.explain(op, **inputs).chosen
-    verdict = f"FAILED: {faults[0]}" if faults else "ok"
-    print(f"{op.__name__:<24}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
-    return not faults
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m pallas_attn", description=__doc__)
+    parser.add_argument("--thorough", action="store_true", help="also checks random calls, and huge ones on a GPU")
+    parser.add_argument("--draws", type=int, help=f"how many random calls: {_DRAWS} by default")
+    parser.add_argument("--seed", type=int, help="the first random call's: 0 by default")
+    arguments = parser.parse_args()
+    for name, default, least in ("draws", _DRAWS, 1), ("seed", 0, 0):
+        if (value := getattr(arguments, name)) is None:
+            setattr(arguments, name, default)
+        elif not arguments.thorough or value < least:
+            parser.error(f"--{name} needs --thorough, and must be at least {least}")
+    return arguments
 
 
 def _main() -> int:
-    argparse.ArgumentParser(prog="python -m pallas_attn", description=__doc__).parse_args()
+    arguments = _arguments()
+    if arguments.thorough:  # its processes share the GPU
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     device = current_device()
-    sizes = (2048, 8, 128) if device.is_gpu else (256, 2, 64)
-    print(f"jax {jax.__version__} on {device}: bfloat16, {sizes[0]} tokens, {sizes[1]} heads of {sizes[2]}")
+    time, heads, dim = (2048, 8, 128) if device.is_gpu else (256, 2, 64)
+    print(f"jax {jax.__version__} on {device}: bfloat16, {time} tokens, {heads} heads of {dim}")
     print("Errors are relative RMS against the float32 reference, the worst of all outputs and gradients.\n")
     print(f"{'op':<24}{'implementation':<16}{'error':<10}{'fwd + bwd':>12}")
-    results = [_check(op, inputs) for op, inputs in _problems(*sizes)]
+    results = [_check(problem) for problem in sizes.typical(time, heads, dim).values()]
+    if arguments.thorough:
+        print("\nRandom calls. To repeat one, pass its seed and --draws 1.")
+        results.append(report.report_trials(range(arguments.seed, arguments.seed + arguments.draws)))
+        print(f"\nHuge calls{'.' if device.is_gpu else ' need a GPU, and are skipped.'}")
+        results.append(not device.is_gpu or report.report_sizes())
     return 0 if all(results) else 1
 
 

@@ -28,7 +28,7 @@ def test_imports_run_one_way():
     pairs = list(imports())
     assert len(pairs) > 100
     for importer, imported in pairs:
-        assert imported[0] in ("common", importer[0]) or importer[0] == "flax", (importer, imported)
+        assert imported[0] in ("common", importer[0]) or importer[0] in ("flax", "stress"), (importer, imported)
         own, other = IMPLEMENTATIONS.intersection(importer), IMPLEMENTATIONS.intersection(imported)
         assert not own or (other <= own and "api" not in imported), (importer, imported)
 

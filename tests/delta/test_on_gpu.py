@@ -7,7 +7,7 @@ import pytest
 import pallas_attn as pa
 from tests.delta.problems import problem
 from tests.support.running import assert_matches, differentiate, ids_from, on, over
-from tests.support.sizes import assert_last_row_of_a_huge_batch, assert_repeatable
+from tests.support.sizes import assert_repeatable
 
 pytestmark = pytest.mark.gpu
 rule = pa.gated_delta_rule
@@ -38,12 +38,6 @@ def test_a_long_packed_sequence_with_few_heads(implementation, decay):
     options = {"segment_ids": ids, "qk_l2norm": True, "return_state": True}
     assert_matches(implementation, rule, inputs, **options)
     assert_repeatable(on(implementation, rule, **options), inputs)
-
-
-@over("triton", "mosaic")
-@pytest.mark.parametrize(("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"])
-def test_the_last_row_of_a_huge_batch(implementation, batch, time):
-    assert_last_row_of_a_huge_batch(on(implementation, rule), problem(time, key_dim=128, value_dim=128), batch)
 
 
 def test_the_default_is_a_kernel():

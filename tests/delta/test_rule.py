@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.delta.problems import chunked_implementations, problem
 from tests.support.running import (
     assert_matches,
-    assert_results_close,
     cotangents_for,
     differentiate,
     in_pieces,

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.delta.problems import chunked_implementations, problem
-from tests.support.running import assert_results_close, differentiate, ids_from, on, over
+from tests.support.running import differentiate, ids_from, on, over
 
 rule = pa.gated_delta_rule
 
@@ -59,14 +60,6 @@ def test_equal_calls_outside_jit_compile_once(implementation, caplog):
         for length in range(20):
             op(**inputs, segment_ids=np.int32(np.arange(9) < length)[None])
     assert sum("Compiling" in line and "gated_delta_rule" in line for line in caplog.messages) == 1
-
-
-def test_forward_mode_on_xla():
-    inputs, tangents = (problem(70, key_dim=8, value_dim=8, dtype="float32", seed=seed) for seed in range(2))
-    got, want = (
-        jax.jvp(lambda x, n=name: rule(**x, implementation=n), [inputs], [tangents]) for name in ("xla", "reference")
-    )
-    pa.testing.assert_close(got, want)
 
 
 @over("triton", "mosaic")

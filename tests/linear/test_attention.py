@@ -11,10 +11,10 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.common import dispatch
 from pallas_attn.linear import split
+from pallas_attn.stress.properties import assert_results_close
 from tests.linear.problems import NORMALISED, chunked_implementations, problem
 from tests.support.running import (
     assert_matches,
-    assert_results_close,
     cotangents_for,
     differentiate,
     ids_from,

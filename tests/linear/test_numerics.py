@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.linear.problems import NORMALISED, chunked_implementations, problem
 from tests.support.compiling import targeting
 from tests.support.running import (
@@ -13,7 +14,6 @@ from tests.support.running import (
     Draw,
     assert_each_heads_gate_gradient,
     assert_matches,
-    assert_results_close,
     differentiate,
     on,
     over,

@@ -8,7 +8,7 @@ import pallas_attn as pa
 from benchmarks.cases import CASES
 from tests.linear.problems import NORMALISED, problem
 from tests.support.running import assert_matches, differentiate, on, over
-from tests.support.sizes import assert_last_row_of_a_huge_batch, assert_repeatable
+from tests.support.sizes import assert_repeatable
 
 pytestmark = pytest.mark.gpu
 attention = pa.linear_attention
@@ -29,12 +29,6 @@ def test_a_long_sequence_with_few_heads(implementation):
     inputs["g"][..., 0] /= 1000
     assert_matches(implementation, attention, inputs, return_state=True)
     assert_repeatable(on(implementation, attention, return_state=True), inputs)
-
-
-@over("triton", "mosaic")
-@pytest.mark.parametrize(("batch", "time"), [(9, 65536), (2100, 16)], ids=["over 2^31 elements", "over 65535 heads"])
-def test_the_last_row_of_a_huge_batch(implementation, batch, time):
-    assert_last_row_of_a_huge_batch(on(implementation, attention), problem(time, key_dim=128, value_dim=128), batch)
 
 
 def training_on_l1(implementation):

@@ -9,8 +9,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
-from tests.support.running import ON_GPU, assert_results_close, cotangents_for, gradient_function
+from tests.support.running import ON_GPU, cotangents_for, gradient_function
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
 SPLITS = {"b": "data", "h": "model"}

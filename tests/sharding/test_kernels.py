@@ -5,9 +5,10 @@ import pytest
 from jax.sharding import NamedSharding
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
 from tests.support.compiling import absent_devices, kernels_in, needs_jax_triton, needs_mosaic, with_gradients
-from tests.support.running import assert_results_close, differentiate, widened
+from tests.support.running import differentiate, widened
 
 SPLITS = {"b": "data", "h": "model", "t": "time"}
 CASES = [

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.linear.problems import NORMALISED
 from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
 from tests.softmax.problems import problem as softmax_problem
-from tests.support.running import ON_GPU, assert_results_close, differentiate, gradient_function
+from tests.support.running import ON_GPU, differentiate, gradient_function
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.softmax.problems import problem, tiled_implementations, tiled_implementations_quickly
 from tests.support.running import (
     Draw,
     assert_matches,
-    assert_results_close,
     cotangents_for,
     differentiate,
     gradient_function,
@@ -183,14 +183,6 @@ def test_vmap_over_some_operands_under_checkpoint(implementation):
 
     got, want = differentiate(mapped(implementation), inputs), differentiate(mapped("reference"), widened(inputs))
     assert_results_close(got, want, "bfloat16")
-
-
-def test_xla_has_forward_mode():
-    inputs, tangents = (tuple(problem(20, dtype="float32", seed=seed).values()) for seed in range(2))
-    got, want = (
-        jax.jvp(on(name, attention, causal=True, return_lse=True), inputs, tangents) for name in ("xla", "reference")
-    )
-    pa.testing.assert_close(got, want)
 
 
 def test_xla_keeps_memory_linear():

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.stress.properties import assert_results_close
 from tests.softmax.problems import problem
-from tests.support.running import Draw, assert_results_close, differentiate, on, over, widened
+from tests.support.running import Draw, differentiate, on, over, widened
 
 theirs = functools.partial(jax.nn.dot_product_attention, implementation="xla")
 

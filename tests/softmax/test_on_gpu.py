@@ -10,7 +10,7 @@ import pallas_attn as pa
 from tests.softmax.problems import problem
 from tests.support.compiling import with_gradients
 from tests.support.running import assert_matches, on, over
-from tests.support.sizes import assert_last_row_of_a_huge_batch, assert_repeatable
+from tests.support.sizes import assert_repeatable
 
 pytestmark = pytest.mark.gpu
 attention = pa.flash_attention
@@ -29,13 +29,6 @@ def test_each_config_matches_and_repeats(implementation, key_dim):
 @pytest.mark.parametrize("key_dim", [64, 128, 256])
 def test_each_float32_config(implementation, key_dim):
     assert_matches(implementation, attention, problem(700, heads=2, key_dim=key_dim, dtype="float32"), causal=True)
-
-
-@over("triton", "mosaic")
-@pytest.mark.parametrize(("batch", "time"), [(9, 65536), (2100, 16)])
-def test_huge_batches(implementation, batch, time):
-    run = on(implementation, attention, causal=True, window=256)
-    assert_last_row_of_a_huge_batch(run, problem(time, key_dim=128), batch)
 
 
 @over("mosaic")

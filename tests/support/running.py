@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from pallas_attn.common.errors import limit_for, measure
+from pallas_attn.common.errors import measure
+from pallas_attn.stress.properties import assert_results_close
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -121,15 +122,6 @@ def in_pieces(op):
         return jnp.concatenate(outs, 1), initial_state
 
     return run
-
-
-def assert_results_close(got, want, dtype, slack=1):
-    """Compares (outputs, gradients). In 16 bits the gates' gradients, which are long sums, get twice the limit."""
-    limit = slack * limit_for(dtype)
-    pa.testing.assert_close(got[0], want[0], limit=limit)
-    for name, gradient in want[1].items():
-        allowance = 2 if name in ("g", "beta") and jnp.dtype(dtype).itemsize == 2 else 1
-        pa.testing.assert_close({f"d{name}": got[1][name]}, {f"d{name}": gradient}, limit=allowance * limit)
 
 
 def assert_matches(implementation, op, inputs, *, slack=1, cotangents=None, **options):

@@ -3,29 +3,14 @@
 import math
 
 import jax
-import jax.numpy as jnp
 
-import pallas_attn as pa
+from pallas_attn.stress import properties
 from tests.support.compiling import targeting, with_gradients
 
 
-def assert_repeatable(op, inputs, runs=20):
-    """Outputs and gradients have the same bits on every run. A race in a kernel shows here."""
+def assert_repeatable(op, inputs):
     run, inputs = jax.jit(with_gradients(lambda inputs: op(**inputs))), jax.device_put(inputs)
-    same = jax.jit(lambda *results: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, *results))).all())
-    first = run(inputs)
-    assert all(same(first, run(inputs)) for _ in range(runs - 1))
-
-
-def assert_last_row_of_a_huge_batch(op, one_head, batch):
-    """One row of one head, repeated to `batch` rows of 32 heads, ends as it does alone."""
-
-    @jax.jit
-    def last(one_head):
-        rows = {name: jnp.repeat(jnp.repeat(x, batch, 0), 32, 2) for name, x in one_head.items()}
-        return op(**rows)[-1:, :, -1:]
-
-    pa.testing.assert_close(last(one_head), op(**one_head))
+    properties.assert_repeatable(lambda: run(inputs))
 
 
 def size_of(tree):

@@ -1,0 +1,1 @@
+"""The checks of `python -m pallas_attn --thorough`, which the tests run too. Internal."""

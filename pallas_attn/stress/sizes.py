@@ -1,0 +1,94 @@
+"""Checks at sizes that need a GPU."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn
+from pallas_attn.stress.problems import Problem
+from pallas_attn.stress.properties import with_gradients
+from pallas_attn.testing import assert_close
+
+# (batch, time), for 32 heads of 128.
+HUGE = {"over 2^31 elements": (9, 65536), "over 65535 heads": (2100, 16)}
+_HUGE_STEP = 4200  # rows, whose states are over both limits at once
+
+
+def typical(time: int, heads: int, dim: int = 128) -> dict[str, Problem]:
+    """One row of each op in bfloat16, as models call it."""
+    random = np.random.default_rng(0)
+    q, k, v = random.standard_normal((3, 1, time, heads, dim), np.float32)
+    small_q, small_k, q, k, v = (x.astype(jnp.bfloat16) for x in (q * dim**-0.5, k * dim**-0.5, q, k, v))
+    g, beta = (size * random.random((1, time, heads), np.float32) for size in (-0.02, 1))
+    tokens = {"q": small_q, "k": small_k, "v": v, "g": g, "beta": beta}
+    token, state = (
+        {name: x[:, :1] for name, x in tokens.items()},
+        random.standard_normal((1, heads, dim, dim), np.float32),
+    )
+    taps = {"x": v.reshape(1, time, -1), "weight": random.random((4, heads * dim), np.float32)}
+    chunks = {"k": small_k, "w": (small_k.astype(np.float32) / 16).astype(k.dtype), "u": v, "g": g}
+    return {
+        "delta": Problem(pallas_attn.gated_delta_rule, tokens, {}, {}),
+        "states": Problem(pallas_attn.gated_delta_states, chunks, {}, {}),
+        "linear": Problem(pallas_attn.linear_attention, {"q": small_q, "k": small_k, "v": v}, {}, {}),
+        "softmax": Problem(pallas_attn.flash_attention, {"q": q, "k": k, "v": v}, {}, {"causal": True, "window": 256}),
+        "convolution": Problem(pallas_attn.causal_conv1d, taps, {}, {}),
+        "step": Problem(pallas_attn.gated_delta_rule_step, token | {"state": state}, {}, {}),
+    }
+
+
+def _grown(arrays: dict[str, Any], batch: int) -> dict[str, jax.Array]:
+    """`batch` rows of 32 heads, of which all but the last of each are 0."""
+
+    def grow(name: str, array: jax.Array) -> jax.Array:
+        axis, widths = 1 if name in ("weight", "state") else 2, [(0, 0)] * array.ndim
+        widths[0], widths[axis] = (0 if name == "weight" else batch - 1, 0), (31 * array.shape[axis], 0)
+        return jnp.pad(array, widths)
+
+    return {name: grow(name, array) for name, array in arrays.items()}
+
+
+def assert_last_row_of_a_huge_batch(problem: Problem, batch: int) -> None:
+    """The last head of the last row ends as it does alone. The others are 0, so an index that wraps reads 0."""
+    batch = _HUGE_STEP if "state" in problem.arrays else batch
+    alone = jax.jit(problem.call)(problem.arrays, {})
+
+    @jax.jit
+    def corner(arrays: dict[str, Any]) -> Any:
+        results = problem.call(_grown(arrays, batch), {})
+        return jax.tree.map(lambda x, like: x[tuple(slice(-size, None) for size in like.shape)], results, alone)
+
+    assert_close(corner(problem.arrays), alone, dtype=jnp.bfloat16)
+
+
+def _training(problem: Problem) -> tuple[Callable[[], Any], int]:
+    """A compiled forward and backward pass, and the bytes of its temporaries."""
+    arrays = jax.device_put(problem.arrays)
+    cotangents = jax.tree.map(jnp.ones_like, jax.eval_shape(problem.call, arrays, {}))
+    compiled = with_gradients(problem).lower(arrays, {}, cotangents).compile()  # type: ignore[attr-defined]
+    return lambda: compiled(arrays, {}, cotangents), compiled.memory_analysis().temp_size_in_bytes
+
+
+def seconds_for(run: Callable[[], Any], calls: int) -> float:
+    jax.block_until_ready(run())
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = run()
+    jax.block_until_ready(results)
+    return (time.perf_counter() - start) / calls
+
+
+def growth(short: Problem, long: Problem) -> tuple[float, float]:
+    """By what factors a training step's time and memory grow. Memory may grow no faster than the length."""
+    times, sizes = [], []
+    for problem in short, long:
+        run, temporaries = _training(problem)
+        times.append(seconds_for(run, 10))
+        sizes.append(temporaries + sum(array.nbytes for array in problem.arrays.values()))
+    if sizes[1] / sizes[0] > 1.05 * long.tokens.shape[1] / short.tokens.shape[1]:
+        raise AssertionError(f"memory grew from {sizes[0]} to {sizes[1]} bytes, which is faster than the length")
+    return times[1] / times[0], sizes[1] / sizes[0]

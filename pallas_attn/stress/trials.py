@@ -1,0 +1,45 @@
+"""A trial is one property of one random call, on one implementation. Its seed decides all three."""
+
+import traceback
+from typing import NamedTuple
+
+import pallas_attn
+from pallas_attn.common import dispatch
+from pallas_attn.common.device import current_device
+from pallas_attn.stress.problems import OPS, Draw, Problem
+from pallas_attn.stress.properties import PROPERTIES
+
+KINDS = [(op, name) for name in PROPERTIES for op in OPS if name != "packs" or op not in ("states", "step")]
+KINDS += [(op, "matches") for op in ("delta", "linear", "softmax")] * 3  # these have the most options
+
+
+class Outcome(NamedTuple):
+    seed: int
+    op: str
+    implementation: str
+    failure: str | None
+
+
+def implementations_for(problem: Problem) -> list[Problem]:
+    """The problem on each of its implementations that can run here, fastest first. A CPU interprets Triton's."""
+    is_gpu, found = current_device().is_gpu, []
+    for name in ("cudnn", "mosaic", "triton", "jax_triton", "xla") if is_gpu else ("triton", "xla"):
+        options = problem.options | {"implementation": name, "interpret": name in dispatch.KERNELS and not is_gpu}
+        try:
+            if pallas_attn.explain(problem.op, **problem.arrays, **problem.layout, **options).chosen:
+                found.append(problem._replace(options=options))
+        except NotImplementedError:  # the op has no such implementation
+            continue
+    return found
+
+
+def run(seed: int) -> Outcome:
+    op, name = KINDS[seed % len(KINDS)]
+    draw = Draw(seed, large=current_device().is_gpu, ordered=name not in ("matches", "maps"), packed=name == "packs")
+    choices = implementations_for(OPS[op](draw))
+    problem, failure = draw.pick(*choices, *choices[:-1], choices[0]), None
+    try:
+        PROPERTIES[name](problem, draw)
+    except Exception as error:
+        failure = f"{name}: {problem}\n{''.join(traceback.format_exception_only(error))[:2000]}"
+    return Outcome(seed, problem.op.__name__, problem.options["implementation"], failure)

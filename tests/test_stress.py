@@ -1,0 +1,58 @@
+"""Seeded random calls of every op, and huge ones. `python -m pallas_attn --thorough` runs more of the same."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from pallas_attn.stress import problems, properties, report, sizes, trials
+from tests.support.running import over
+
+
+@pytest.mark.parametrize("kind", dict.fromkeys(trials.KINDS), ids="-".join)
+def test_a_random_call(kind):
+    outcome = trials.run(trials.KINDS.index(kind))
+    assert outcome.failure is None, outcome.failure
+
+
+@pytest.mark.parametrize("name", ["matches", "splits", "is_causal", "packs"])
+def test_each_property_notices_a_leak_from_the_future(name):
+    def leaky(x, implementation, interpret, **arguments):
+        leak = 0 if implementation == "reference" else x.mean(1, keepdims=True) + x[:, -1:]
+        return problem.op(x + leak, implementation="xla", **arguments)
+
+    draw = problems.Draw(1, large=False, ordered=True, packed=True)
+    problem = problems.convolution(draw)
+    problem.layout["segment_ids"][:] = 1 + np.arange(draw.time) // 5
+    with pytest.raises(AssertionError):
+        properties.PROPERTIES[name](trials.implementations_for(problem)[-1]._replace(op=leaky), draw)
+
+
+def test_the_report_names_a_failure(capsys, monkeypatch):
+    monkeypatch.setattr(report.concurrent.futures, "ProcessPoolExecutor", report.concurrent.futures.ThreadPoolExecutor)
+    monkeypatch.setattr(report.multiprocessing, "get_context", str)
+    monkeypatch.setattr(
+        trials, "run", lambda seed: trials.Outcome(seed, "op", "triton", "wrong" if seed == 8 else None)
+    )
+    assert not report.report_trials(range(7, 10))
+    printed = capsys.readouterr().out
+    assert "FAILED, seed 8, wrong" in printed and printed.endswith("2 of 3\n")
+
+
+def test_draws_are_never_ignored():
+    run = subprocess.run([sys.executable, "-m", "pallas_attn", "--draws", "5"], capture_output=True, text=True)
+    assert run.returncode == 2 and "--draws needs --thorough" in run.stderr
+
+
+def on_each_op_that_has(implementation, time, heads):
+    found = [x for problem in sizes.typical(time, heads).values() for x in trials.implementations_for(problem)]
+    return [x for x in found if x.options["implementation"] == implementation] or pytest.skip("cannot run here")
+
+
+@pytest.mark.gpu
+@over("triton", "mosaic", "jax_triton")
+@pytest.mark.parametrize(("batch", "time"), sizes.HUGE.values(), ids=sizes.HUGE)
+def test_the_last_row_of_a_huge_batch(implementation, batch, time):
+    for problem in on_each_op_that_has(implementation, time, heads=1):
+        sizes.assert_last_row_of_a_huge_batch(problem, batch)
