@@ -2,15 +2,17 @@
 
 import abc
 import dataclasses
-import itertools
+import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import pallas_attn
 
 DOCUMENT = 1000  # tokens in each document of a packed case
+_POOL = 1048573  # a prime, so that no row of an array repeats another for a million rows
 Arrays = dict[str, jax.Array]
 
 
@@ -55,11 +57,16 @@ class Case(abc.ABC):
 
 
 class Draw:
+    """Each array reads one pool of N(0, 1) values from a place of its own, and wraps round. A generator fused into
+    each array would take longer to compile than the kernels do."""
+
     def __init__(self, case: Case, seed: int = 0) -> None:
-        self.case, self.keys = case, map(jax.random.key, itertools.count(seed))
+        self.case, self.random = case, np.random.default_rng(seed)
+        self.pool = jax.lax.optimization_barrier(jnp.asarray(self.random.standard_normal(_POOL, np.float32)))
 
     def normal(self, *shape: int) -> jax.Array:
-        return jax.random.normal(next(self.keys), shape)
+        places = (jnp.arange(math.prod(shape), dtype=jnp.int32) + int(self.random.integers(_POOL))) % _POOL
+        return self.pool[places].reshape(shape)
 
     def tokens(self, heads: int, dim: int, unit: bool = False) -> jax.Array:
         x = self.normal(self.case.batch, self.case.time, heads, dim)
@@ -233,4 +240,5 @@ CASES: dict[str, Case] = {
     "S7": Softmax(2, 8192, 8, 32, 128, 128, packed=True),
     "D1": SoftmaxStep(8, 32768, 8, 32, 128, 128),
     "D2": SoftmaxStep(1, 131072, 2, 16, 256, 256),
+    **{f"T{2**power}": Delta(1, 2**power, 2, 8, 128, 128) for power in range(9, 18)},
 }

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax
 from benchmarks.cases import Case, Delta, DeltaLayer, DeltaStep, Linear, Softmax
 
 _PALLAS_MHA = "jax.experimental.pallas.ops.gpu.attention"  # up to jax 0.11
+_gpu_is_free = threading.Event()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Peer:
 def _fla(case: Case) -> Callable[..., Any]:
     os.environ["FLA_FLASH_QLA"] = "0"  # else FLA hands some shapes on to FlashQLA
     os.environ["FLA_CACHE_RESULTS"] = "0"  # else one case takes over another's tuning
+    _put_off_tuning()
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
     from fla.ops.linear_attn import chunk_linear_attn
 
@@ -108,8 +111,21 @@ def _torch(case: Case) -> Callable[..., Any]:
     return call
 
 
-def forget_tuning() -> None:
-    """Makes Triton's autotuners choose again, for when their first choice was made on a busy GPU."""
+def _put_off_tuning() -> None:
+    """Until `start_tuning`, Triton's autotuners only compile their configs: on a busy GPU they would choose badly."""
+    import triton.testing
+
+    def time_config(run: Callable[[], None], quantiles: list[float], bench: Any = triton.testing.do_bench) -> Any:
+        if _gpu_is_free.is_set():
+            return bench(run, warmup=3, rep=15, quantiles=quantiles)  # milliseconds
+        run()
+        return [0.0] * len(quantiles)
+
+    triton.testing.do_bench = time_config
+
+
+def start_tuning() -> None:
+    _gpu_is_free.set()
     if (autotuner := sys.modules.get("triton.runtime.autotuner")) is not None:
         for found in gc.get_objects():
             if issubclass(type(found), autotuner.Autotuner):

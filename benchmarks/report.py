@@ -1,8 +1,10 @@
-"""Turns the benchmark's results into a table and a chart."""
+"""Turns the benchmark's results into a table and charts."""
 
+import pathlib
 from typing import Any
 
 TITLES = {"forward": "forward", "training": "forward + backward"}
+LENGTHS = "T"  # the initial of the cases that differ only in their length, which follows it
 
 
 def _contenders(results: dict[str, Any]) -> list[str]:
@@ -49,3 +51,29 @@ def chart(results: dict[str, Any]) -> Any:
     figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=len(handles))
     figure.suptitle(f"{results['card']}: higher is faster; labels are microseconds")
     return figure
+
+
+def length_chart(results: dict[str, Any]) -> Any:
+    """A Matplotlib figure of the time against the length, on logarithmic axes."""
+    from matplotlib.figure import Figure
+
+    cases = dict(sorted((int(label[1:]), case) for label, case in only(results, LENGTHS)["cases"].items()))
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "tokens", "ylabel": "microseconds", "title": results["card"]})
+    for which, title in TITLES.items():
+        for name in _contenders({"cases": cases}):
+            figures = {length: case["contenders"].get(name, {}) for length, case in cases.items()}
+            times = {length: found[which]["time"] for length, found in figures.items() if which in found}
+            axes.loglog(list(times), list(times.values()), "o-", label=f"{name}, {title}")
+    axes.set_xticks(list(cases), list(map(str, cases)))
+    axes.set_xticks([], minor=True)
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()
+    return figure
+
+
+def save_charts(results: dict[str, Any], stem: pathlib.Path) -> None:
+    others = "".join({label[0] for label in results["cases"]} - {LENGTHS})
+    for draw, initials, suffix in (chart, others, ""), (length_chart, LENGTHS, "-lengths"):
+        if (chosen := only(results, initials))["cases"]:
+            draw(chosen).savefig(f"{stem}{suffix}.png", dpi=110)

@@ -1,4 +1,4 @@
-"""Runs each library on each case in a process of its own."""
+"""Runs each case in processes of its own: one for all that is JAX, and one for each peer in torch."""
 
 import contextlib
 import multiprocessing
@@ -13,7 +13,7 @@ import tqdm
 from benchmarks import contenders
 from benchmarks.cases import Case
 from benchmarks.floors import floors
-from benchmarks.peers import PEERS, forget_tuning
+from benchmarks.peers import PEERS, start_tuning
 
 OURS = "default", "mosaic", "triton", "xla"
 
@@ -35,18 +35,20 @@ def _work(label: str, case: Case, names: list[str], parent: Connection) -> None:
             ready[name] = contenders.prepare(problem, name)
     parent.send("compiled")
     parent.recv()
-    forget_tuning()
+    start_tuning()
     for name, contender in ready.items():
         with _recording_failure(figures, label, name):
             figures[name] = contenders.measure(contender)
     parent.send(figures)
 
 
-def run(problems: dict[str, Case], names: list[str]) -> dict[str, Any]:
+def run(plan: dict[str, tuple[Case, list[str]]]) -> Iterator[dict[str, Any]]:
+    """Times each label's case on its contenders, and yields all figures so far after each process."""
     context, workers = multiprocessing.get_context("spawn"), []
-    for label, case in problems.items():
-        peers = [[name] for name in names if name in PEERS and PEERS[name].takes(case)]
-        for group in filter(None, [[name for name in names if name in OURS], *peers]):
+    for label, (case, names) in plan.items():
+        names = [name for name in names if name in OURS or PEERS[name].takes(case)]
+        in_jax = [name for name in names if name in OURS or not PEERS[name].is_torch]
+        for group in filter(None, [in_jax, *([name] for name in names if name not in in_jax)]):
             pipe, other_end = context.Pipe()
             process = context.Process(target=_work, args=(label, case, group, other_end), daemon=True)
             process.start()
@@ -56,7 +58,7 @@ def run(problems: dict[str, Case], names: list[str]) -> dict[str, Any]:
         with contextlib.suppress(EOFError):  # a dead worker is reported below
             pipe.recv()
     cases: dict[str, Any] = {
-        label: {"shape": case.describe(), "floor": floors(case), "contenders": {}} for label, case in problems.items()
+        label: {"shape": case.describe(), "floor": floors(case), "contenders": {}} for label, (case, _) in plan.items()
     }
     for label, group, pipe, process in tqdm.tqdm(workers, "checking and timing"):
         try:
@@ -66,4 +68,4 @@ def run(problems: dict[str, Case], names: list[str]) -> dict[str, Any]:
             cases[label]["contenders"] |= {name: {"failed": "its process died"} for name in group}
         process.kill()  # frees its memory for the next
         process.join()
-    return cases
+        yield cases

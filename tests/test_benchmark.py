@@ -16,7 +16,7 @@ CASE = Delta(2, 70, 2, 4, 16, 16, packed=True)
 
 
 def test_a_worker_compiles_checks_and_reports(tmp_path):
-    cases = workers.run({"small": CASE}, ["xla"])
+    (cases,) = workers.run({"small": (CASE, ["xla"])})
     figures = cases["small"]["contenders"]["xla"]
     if jax.default_backend() == "gpu":
         assert 0 < figures["forward"]["time"] < figures["training"]["time"]
@@ -26,8 +26,8 @@ def test_a_worker_compiles_checks_and_reports(tmp_path):
     cases["small"]["contenders"]["peer"] = {"forward": {"time": 12.3}, "training": {"time": 45.6}}
     results = {"card": "a card", "cases": cases}
     assert report.table(results).endswith("| 12 / 46 | 0 / 0 |")
-    report.chart(results).savefig(tmp_path / "chart.png")
-    assert (tmp_path / "chart.png").stat().st_size
+    report.save_charts(results | {"cases": cases | {"T70": cases["small"]}}, tmp_path / "chart")
+    assert {path.name for path in tmp_path.iterdir()} == {"chart.png", "chart-lengths.png"}
 
 
 def test_a_wrong_result_is_not_timed():
