@@ -43,7 +43,7 @@ def test_a_wrong_result_is_not_timed():
         SoftmaxStep(2, 70, 2, 4, 16, 16),
         DeltaStep(2, 1, 2, 4, 16, 16),
         Convolution(2, 70, 2, 2, 16, 16),
-        pytest.param(DeltaLayer(2, 70, 2, 4, 16, 16, "float16", features=32), marks=pytest.mark.flax),
+        pytest.param(DeltaLayer(2, 70, 8, 16, 16, 16, "float16", features=32), marks=pytest.mark.flax),
     ],
     ids=lambda case: type(case).__name__,
 )
