@@ -1,6 +1,6 @@
 """Times cases on this GPU beside the peers that are installed, and writes JSON and a chart.
 
-The cases compile side by side, each in processes of its own. When all are done they take turns on the GPU: each
+A batch of cases compiles side by side, each in processes of its own. Then they take turns on the GPU: each
 result is checked against the reference, and then timed. With no case named, it runs all that the manual shows.
 """
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -43,29 +44,44 @@ def _work(label: str, case: Case, names: list[str], parent: Connection) -> None:
 
 
 def run(plan: dict[str, tuple[Case, list[str]]]) -> Iterator[dict[str, Any]]:
-    """Times each label's case on its contenders, and yields all figures so far after each process."""
-    context, workers = multiprocessing.get_context("spawn"), []
+    """Times each label's case on its contenders, and yields all figures so far after each process.
+
+    Cases go in batches: with three processes for each core, compiling took ten times as long as alone.
+    """
+    batches: list[list[tuple[str, list[str]]]] = [[]]
     for label, (case, names) in plan.items():
         names = [name for name in names if name in OURS or PEERS[name].takes(case)]
         in_jax = [name for name in names if name in OURS or not PEERS[name].is_torch]
-        for group in filter(None, [in_jax, *([name] for name in names if name not in in_jax)]):
-            pipe, other_end = context.Pipe()
-            process = context.Process(target=_work, args=(label, case, group, other_end), daemon=True)
-            process.start()
-            other_end.close()
-            workers.append((label, group, pipe, process))
-    for *_, pipe, _ in tqdm.tqdm(workers, "compiling"):
-        with contextlib.suppress(EOFError):  # a dead worker is reported below
-            pipe.recv()
+        jobs = [(label, group) for group in [in_jax, *([name] for name in names if name not in in_jax)] if group]
+        if batches[-1] and len(batches[-1]) + len(jobs) > (os.cpu_count() or 1):
+            batches.append([])
+        batches[-1] += jobs
     cases: dict[str, Any] = {
         label: {"shape": case.describe(), "floor": floors(case), "contenders": {}} for label, (case, _) in plan.items()
     }
+    for batch in batches:
+        for label, figures in _side_by_side([(label, plan[label][0], group) for label, group in batch]):
+            cases[label]["contenders"] |= figures
+            yield cases
+
+
+def _side_by_side(jobs: list[tuple[str, Case, list[str]]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    context, workers = multiprocessing.get_context("spawn"), []
+    for label, case, group in jobs:
+        pipe, other_end = context.Pipe()
+        process = context.Process(target=_work, args=(label, case, group, other_end), daemon=True)
+        process.start()
+        other_end.close()
+        workers.append((label, group, pipe, process))
+    for *_, pipe, _ in tqdm.tqdm(workers, "compiling"):
+        with contextlib.suppress(EOFError):  # a dead worker is reported below
+            pipe.recv()
     for label, group, pipe, process in tqdm.tqdm(workers, "checking and timing"):
         try:
             pipe.send("go")
-            cases[label]["contenders"] |= pipe.recv()
+            figures = pipe.recv()
         except (EOFError, ConnectionError):
-            cases[label]["contenders"] |= {name: {"failed": "its process died"} for name in group}
+            figures = {name: {"failed": "its process died"} for name in group}
         process.kill()  # frees its memory for the next
         process.join()
-        yield cases
+        yield label, figures

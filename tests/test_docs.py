@@ -26,13 +26,15 @@ def test_example(code):
         exec(code, {"__name__": "example"})
 
 
-def test_the_self_check_passes_every_op():
+def test_the_self_check_passes_every_op(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(jax.config.read("jax_disable_most_optimizations")))
     report = subprocess.run([sys.executable, "-m", "pallas_attn"], cwd=ROOT, capture_output=True, text=True, check=True)
     passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic|cudnn) .* ok$", report.stdout, re.MULTILINE)
     assert len(passed) == len(set(passed) & set(pa.__all__)) == 6
 
 
-def test_importing_loads_no_kernel_back_end():
-    code = "import sys, pallas_attn; print([name for name in sys.modules if 'experimental.pallas' in name])"
+def test_importing_loads_no_kernel_back_end_flax_or_torch():
+    heavy = "experimental.pallas|^(flax|torch|triton|jax_triton)$"
+    code = f"import re, sys, pallas_attn; print([name for name in sys.modules if re.search({heavy!r}, name)])"
     report = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
     assert (report.stdout, report.stderr) == ("[]\n", "")

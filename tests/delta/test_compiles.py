@@ -11,6 +11,7 @@ from tests.support.compiling import (
     TARGETS,
     assert_mosaic_compiles_cleanly,
     compile_for,
+    compile_for_hopper,
     lower_for,
     needs_jax_triton,
     needs_mosaic,
@@ -61,7 +62,6 @@ def test_states(target, dtype, chunk_size):
 @pytest.mark.parametrize(
     ("sizes", "full"),
     [
-        ((1, 8192, 32, 32, 128, 128), False),
         ((4, 4096, 16, 32, 128, 128), True),
         ((1, 8192, 36, 36, 256, 256), False),
         ((1, 32768, 2, 8, 128, 128), False),
@@ -77,12 +77,12 @@ def test_mosaic(capfd, monkeypatch, sizes, full):
 
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
 @pytest.mark.parametrize("length", [1, 4])
-def test_memory_is_small_and_linear_in_time(implementation, length):
+def test_memory_is_small_and_linear_in_time(capfd, monkeypatch, implementation, length):
     inputs = shapes(1, 8192 * length, 32, 32, 128, 128)
     op = functools.partial(pa.gated_delta_rule, implementation=implementation)
     assert residual_bytes(op, inputs) <= 64 * MIB * length
     checkpointed = with_gradients(jax.checkpoint(lambda inputs: op(**inputs)))
-    memory = compile_for(90, implementation, checkpointed, inputs).get_compiled_memory_stats()
+    memory = compile_for_hopper(capfd, monkeypatch, implementation, checkpointed, inputs).get_compiled_memory_stats()
     assert 0 < memory.temp_size_in_bytes <= 600 * MIB * length
 
 

@@ -30,6 +30,6 @@ def test_a_split_sequence(monkeypatch, parts, packed):
     inputs = problem(time, heads=2, states=())
     inputs["g"] *= np.float32([0, 8])
     inputs["beta"] /= 4
-    ids = ids_from([(1, time - 100), (0, 4), (2, 96)]) if packed else None
+    ids = ids_from([(1, time - 160), (0, 4), (1, 89), (2, 67)]) if packed else None  # one begins at a chunk's token 1
     assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True, segment_ids=ids)
     assert counted

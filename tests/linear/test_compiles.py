@@ -5,7 +5,14 @@ import pytest
 
 import pallas_attn as pa
 from tests.linear.problems import NORMALISED, shapes
-from tests.support.compiling import TARGETS, assert_mosaic_compiles_cleanly, compile_for, needs_mosaic, with_gradients
+from tests.support.compiling import (
+    TARGETS,
+    assert_mosaic_compiles_cleanly,
+    compile_for,
+    compile_for_hopper,
+    needs_mosaic,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.compiles
 
@@ -36,7 +43,6 @@ def test_triton(target, sizes, options):
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        ((8, 4096, 32, 32, 256, 256, "float16"), {}),
         ((4, 4096, 32, 32, 128, 128), NORMALISED),
         ((1, 65536, 4, 4, 128, 128), {}),
         ((4, 1001, 16, 32, 192, 64, "bfloat16", True), NORMALISED),
@@ -50,6 +56,7 @@ def test_mosaic(capfd, monkeypatch, sizes, options):
 
 
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
-def test_no_state_is_stored_for_each_chunk(implementation):
-    compiled = compile_for(90, implementation, *training(implementation, shapes(8, 4096, 32, 32, 256, 256, "float16")))
+def test_no_state_is_stored_for_each_chunk(capfd, monkeypatch, implementation):
+    program = training(implementation, shapes(8, 4096, 32, 32, 256, 256, "float16"))
+    compiled = compile_for_hopper(capfd, monkeypatch, implementation, *program)
     assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**30

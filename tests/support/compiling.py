@@ -99,6 +99,12 @@ def assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args):
     return compiled
 
 
+def compile_for_hopper(capfd, monkeypatch, backend, function, *args):
+    if backend == "mosaic":
+        return assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args)
+    return compile_for(90, backend, function, *args)
+
+
 def with_gradients(function):
     def run(inputs, *rest):
         outputs, pull = jax.vjp(lambda inputs: function(inputs, *rest), inputs)

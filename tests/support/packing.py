@@ -9,8 +9,8 @@ import numpy as np
 import pallas_attn as pa
 from tests.support.running import cotangents_for, gradient_function, ids_from, on
 
-# Padding leads, interrupts and trails; documents begin on a chunk's first token and its second; an id comes back.
-IDS = ids_from([(0, 3), (7, 20), (0, 2), (7, 39), (2, 1), (7, 66), (3, 4), (0, 5)])
+# Padding leads, interrupts and trails; a document begins on a chunk's first token; an id comes back.
+IDS = ids_from([(0, 3), (7, 20), (0, 2), (7, 39), (2, 1), (7, 50), (3, 20), (0, 5)])
 
 
 def assert_padding_changes_nothing(op, inputs):
