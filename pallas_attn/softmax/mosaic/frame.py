@@ -163,14 +163,18 @@ def _kernel(run: Callable[[Worker, Any], None], arrays: Arrays, results: Any, bu
 
 
 def _choices(arrays: Arrays, workers: int, columns: int, out_width: int | None) -> Iterator[Buffers]:
-    """From the deepest rings to the shallowest. The second ring's tiles are held for less time than the first's."""
+    """From the deepest rings to the shallowest.
+
+    The backward pass may make do with one slot in its second ring. The forward pass would deadlock: it waits for
+    the next keys while it still holds the last values.
+    """
     dtype, own_widths = arrays.work.own[0].dtype, [array.shape[3] for array in arrays.work.own]
 
     def ring(slots: Any) -> Ring:
         count = slots.shape[0]
         return Ring(slots, plgpu.Barrier(num_barriers=count), plgpu.Barrier(num_arrivals=workers, num_barriers=count))
 
-    for depths in (4, 4), (3, 3), (2, 2), (2, 1):
+    for depths in (4, 4), (3, 3), (2, 2), *[(2, 1)] * (len(own_widths) == 2):
         pairs = zip(depths, arrays.work.other, strict=True)
         rings = [ring(idioms.tiles((depth, columns, array.shape[3]), dtype)) for depth, array in pairs]
         if arrays.vectors is not None:
