@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import tempfile
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -22,6 +23,13 @@ pytest.register_assert_rewrite("tests.support")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)  # the tests are small, and compiling dominates
+
+# Each implementation's test compiles the same reference. One run's processes share a cache, which the first makes.
+if "PALLAS_ATTN_TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["PALLAS_ATTN_TEST_CACHE"] = _cache.name
+jax.config.update("jax_compilation_cache_dir", os.environ["PALLAS_ATTN_TEST_CACHE"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)

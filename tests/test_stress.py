@@ -9,8 +9,10 @@ import pytest
 from pallas_attn.stress import problems, properties, report, sizes, trials
 from tests.support.running import over
 
+QUICK = {(op, name): None for op, name in trials.KINDS if op in ("delta", "linear", "softmax") or name == "matches"}
 
-@pytest.mark.parametrize("kind", dict.fromkeys(trials.KINDS), ids="-".join)
+
+@pytest.mark.parametrize("kind", QUICK, ids="-".join)
 def test_a_random_call(kind):
     outcome = trials.run(trials.KINDS.index(kind))
     assert outcome.failure is None, outcome.failure

@@ -40,9 +40,10 @@ def test_triton(target, batch, dim, dtype):
     compile_for(target, "triton", *training("triton", inputs, full=True))
 
 
-@pytest.mark.parametrize("precision", ["default", "highest"])
-def test_triton_precisions(precision):
-    compile_for(86, "triton", *training("triton", shapes(1, 128, 1, 1, 128, 64, "float32"), False, precision=precision))
+@pytest.mark.parametrize(("target", "precision"), [(86, "default"), (86, "highest")])
+def test_triton_precisions(target, precision):
+    inputs = shapes(1, 128, 1, 1, 128, 64, "float32")
+    compile_for(target, "triton", *training("triton", inputs, False, precision=precision))
 
 
 @pytest.mark.parametrize("full", [False, True])
