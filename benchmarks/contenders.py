@@ -13,8 +13,6 @@ from benchmarks.cases import Arrays, Case, Draw
 from benchmarks.peers import PEERS
 from pallas_attn.common import errors
 
-_TORCH_SLACK = 10  # those peers never promised our limits: their check only shows that they compute the same function
-
 
 def _forward(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangents: Any) -> Any:
     return call(inputs, **layout)
@@ -58,12 +56,12 @@ class Problem:
     def wanted(self) -> Any:
         return self._reference(self.arguments)
 
-    def check(self, which: str, results: Any, slack: int = 1) -> float:
+    def check(self, which: str, results: Any) -> float:
         """The largest relative RMS error of any result. Past the limit of the gates' gradients, it raises."""
         wanted = jax.tree.leaves(self.wanted if which == "training" else self.wanted[0])
         pairs = zip(jax.tree.leaves(results), wanted, strict=True)
         found = [errors.measure(self.case.sample(got), want).rms for got, want in pairs]
-        if not all(error <= 2 * slack * errors.limit_for(self.case.dtype) for error in found):
+        if not all(error <= 2 * errors.limit_for(self.case.dtype) for error in found):
             raise AssertionError(f"The {which} pass is wrong: relative RMS errors {found}")
         return max(found)
 
@@ -155,10 +153,9 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
-    is_torch = isinstance(contender, InTorch)
-    figures, profiler = {}, timing.profile_torch if is_torch else timing.profile_jax
+    figures, profiler = {}, timing.profile_torch if isinstance(contender, InTorch) else timing.profile_jax
     for which in contender.problem.passes:
-        error = contender.problem.check(which, contender.results(which), _TORCH_SLACK if is_torch else 1)
+        error = contender.problem.check(which, contender.results(which))
         figures[which] = timing.measure(functools.partial(contender.run, which), profiler)
         figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
     return figures

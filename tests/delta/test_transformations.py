@@ -62,6 +62,14 @@ def test_equal_calls_outside_jit_compile_once(implementation, caplog):
     assert sum("Compiling" in line and "gated_delta_rule" in line for line in caplog.messages) == 1
 
 
+def test_forward_mode_on_xla():
+    inputs, tangents = (problem(70, key_dim=8, value_dim=8, dtype="float32", seed=seed) for seed in range(2))
+    got, want = (
+        jax.jvp(lambda x, n=name: rule(**x, implementation=n), [inputs], [tangents]) for name in ("xla", "reference")
+    )
+    pa.testing.assert_close(got, want)
+
+
 @over("triton", "mosaic")
 def test_second_derivatives_of_kernels_point_to_xla(implementation):
     inputs = problem(8)

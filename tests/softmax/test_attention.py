@@ -185,6 +185,14 @@ def test_vmap_over_some_operands_under_checkpoint(implementation):
     assert_results_close(got, want, "bfloat16")
 
 
+def test_xla_has_forward_mode():
+    inputs, tangents = (tuple(problem(20, dtype="float32", seed=seed).values()) for seed in range(2))
+    got, want = (
+        jax.jvp(on(name, attention, causal=True, return_lse=True), inputs, tangents) for name in ("xla", "reference")
+    )
+    pa.testing.assert_close(got, want)
+
+
 def test_xla_keeps_memory_linear():
     def temporaries(time):
         x = jax.ShapeDtypeStruct((1, time, 1, 16), "float32")
