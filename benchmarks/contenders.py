@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.cases import Arrays, Case, Draw
+from benchmarks.cases import Arrays, Case, DeltaLayer, Draw
 from benchmarks.peers import PEERS
 from pallas_attn.common import errors
+from pallas_attn.stress.properties import pull_back
 
 
 def _forward(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangents: Any) -> Any:
@@ -19,12 +20,15 @@ def _forward(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangent
 
 
 def _training(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangents: Any) -> Any:
-    """It returns the outputs too, so that no part of the forward pass is dropped."""
-    outputs, pull = jax.vjp(functools.partial(call, **layout), inputs)
-    return outputs, pull(cotangents)[0]
+    return pull_back(functools.partial(call, **layout), inputs, cotangents)
 
 
 PASSES = {"forward": _forward, "training": _training}
+
+
+def _compile(function: Callable[..., Any], *shapes: Any, tuned: bool = False) -> Any:
+    """XLA's autotuner is slow when many processes run it at once, so it is kept for large matrix products."""
+    return jax.jit(function).lower(*shapes).compile(None if tuned else {"xla_gpu_autotune_level": 0})
 
 
 def _arguments(case: Case) -> tuple[Arrays, Arrays, Any]:
@@ -37,10 +41,10 @@ class Problem:
     """A case's arrays and its reference. Making one only compiles: the GPU's memory is taken in `run`."""
 
     def __init__(self, case: Case) -> None:
-        self.case, self.draw = case, jax.jit(functools.partial(_arguments, case)).lower().compile()
+        self.case, self.draw = case, _compile(functools.partial(_arguments, case))
         self.passes = list(PASSES) if case.trains else ["forward"]
         self.shapes = jax.eval_shape(functools.partial(_arguments, case))
-        self._reference = jax.jit(self._run_reference).lower(self.shapes).compile()
+        self._reference = _compile(self._run_reference, self.shapes)
 
     def _run_reference(self, arguments: Any) -> Any:
         inputs, layout, cotangents = jax.tree.map(self.case.sample, arguments)
@@ -67,12 +71,11 @@ class Problem:
 
 
 class InJax:
-    def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
+    def __init__(self, problem: Problem, call: Callable[..., Any], *, tuned: bool = False) -> None:
         self.problem, self.compiled, self.seconds = problem, {}, {}
         for which in problem.passes:
-            function = PASSES[which]
             start = time.perf_counter()
-            self.compiled[which] = jax.jit(functools.partial(function, call)).lower(*problem.shapes).compile()
+            self.compiled[which] = _compile(functools.partial(PASSES[which], call), *problem.shapes, tuned=tuned)
             self.seconds[which] = time.perf_counter() - start
 
     def run(self, which: str, calls: int) -> Any:
@@ -148,8 +151,10 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         call = PEERS[name].load(problem.case)
         return InTorch(problem, call) if PEERS[name].is_torch else InJax(problem, lambda inputs, **_: call(**inputs))
-    kind = InJax if problem.case.donates is None else InPlace
-    return kind(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
+    call = functools.partial(problem.case.call, implementation=None if name == "default" else name)
+    if problem.case.donates is not None:
+        return InPlace(problem, call)
+    return InJax(problem, call, tuned=name == "xla" or isinstance(problem.case, DeltaLayer))
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:

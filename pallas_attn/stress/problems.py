@@ -144,14 +144,16 @@ def linear(draw: Draw) -> Problem:
 
 def softmax(draw: Draw) -> Problem:
     keys = draw.time = min(draw.time, 1500)
-    queries = keys if draw.ordered or draw.is_packed else draw.pick(keys, 1, 5, min(draw.length(), 1500))
+    is_plain = not draw.ordered and draw.chance(0.3)  # a call that cuDNN may take
+    queries = keys if is_plain or draw.ordered or draw.is_packed else draw.pick(keys, 1, 5, min(draw.length(), 1500))
     arrays = {"q": draw.tokens(draw.many, draw.key_dim, time=queries)}
     arrays |= {"k": draw.tokens(draw.few, draw.key_dim), "v": draw.tokens(draw.few, draw.value_dim)}
     options = {"causal": draw.ordered or draw.chance(0.6)} | draw.some(window=draw.pick(7, 64, (100, 0), (9, 70)))
+    if is_plain:
+        return Problem(pallas_attn.flash_attention, arrays, {}, options | draw.some(scale=0.05))
     layout = draw.packing()
-    if draw.chance(0.7):  # the rest are calls that cuDNN may take
-        options |= draw.some(soft_cap=5.0, scale=0.05, return_lse=True)
-        arrays |= draw.some(sinks=draw.normal(draw.many))
+    options |= draw.some(soft_cap=5.0, scale=0.05, return_lse=True)
+    arrays |= draw.some(sinks=draw.normal(draw.many))
     if not draw.ordered and draw.chance(0.4):
         lengths = [keys - draw.pick(0, 1), *draw.random.integers(keys + 1, size=draw.batch - 1)]
         layout["kv_lengths"] = np.array(lengths, np.int32)

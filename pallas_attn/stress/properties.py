@@ -16,6 +16,12 @@ from pallas_attn.testing import assert_close
 REPEATS = 20
 
 
+def pull_back(function: Callable[[Any], Any], arrays: Any, cotangents: Any) -> tuple[Any, Any]:
+    """The results too, so that no part of the forward pass is dropped, and the arrays' gradients."""
+    results, pull = jax.vjp(function, arrays)
+    return results, pull(jax.tree.map(lambda result, given: given.astype(result.dtype), results, cotangents))[0]
+
+
 def with_gradients(problem: Problem) -> Callable[..., Any]:
     """(arrays, layout, cotangents) -> the results and the arrays' gradients. The decoding step has none."""
 
@@ -23,8 +29,7 @@ def with_gradients(problem: Problem) -> Callable[..., Any]:
     def run(arrays: dict[str, Any], layout: dict[str, Any], cotangents: Any) -> tuple[Any, dict[str, Any]]:
         if problem.op is pallas_attn.gated_delta_rule_step:
             return problem.call(arrays, layout), {}
-        results, pull = jax.vjp(lambda arrays: problem.call(arrays, layout), arrays)
-        return results, pull(jax.tree.map(lambda result, given: given.astype(result.dtype), results, cotangents))[0]
+        return pull_back(lambda arrays: problem.call(arrays, layout), arrays, cotangents)
 
     return run
 

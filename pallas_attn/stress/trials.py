@@ -37,6 +37,8 @@ def run(seed: int) -> Outcome:
     op, name = KINDS[seed % len(KINDS)]
     draw = Draw(seed, large=current_device().is_gpu, ordered=name not in ("matches", "maps"), packed=name == "packs")
     choices = implementations_for(OPS[op](draw))
+    if name == "splits":  # the second call has more keys than queries, which cuDNN declines
+        choices = [choice for choice in choices if choice.options["implementation"] != "cudnn"]
     problem, failure = draw.pick(*choices, *choices[:-1], choices[0]), None
     try:
         PROPERTIES[name](problem, draw)

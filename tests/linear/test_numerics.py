@@ -77,6 +77,15 @@ def test_small_keys_do_not_spoil_dq(implementation):
 
 
 @over("triton", "mosaic on a GPU")
+@pytest.mark.parametrize(("name", "mean", "spread"), [("v", 1, 1), ("k", 0, 0.08), ("k", -8, 0.5)])
+def test_normalised_inference_needs_fewer_bits(implementation, name, mean, spread):
+    inputs = problem(4096 if ON_GPU else 512)
+    shifted(inputs, name, mean, spread)
+    got, want = (on(chosen, attention, **NORMALISED)(**inputs) for chosen in (implementation, "reference"))
+    pa.testing.assert_close(got, want)
+
+
+@over("triton", "mosaic on a GPU")
 def test_casts_inside_jit_do_not_spoil_what_cancels(implementation):
     inputs = problem(512, dtype="float32", gated=True)
     inputs["v"] += 4
