@@ -36,6 +36,7 @@ def training(implementation, inputs, **options):
     ],
     ids=str,
 )
+@pytest.mark.triton
 def test_triton(target, sizes, options):
     compile_for(target, "triton", *training("triton", shapes(8, *sizes), **options))
 
@@ -60,3 +61,16 @@ def test_no_state_is_stored_for_each_chunk(capfd, monkeypatch, implementation):
     program = training(implementation, shapes(8, 4096, 32, 32, 256, 256, "float16"))
     compiled = compile_for_hopper(capfd, monkeypatch, implementation, *program)
     assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**30
+
+
+@needs_mosaic
+def test_mosaic_is_given_no_slice_that_is_not_aligned():
+    """A token is 128 bytes here, and Mosaic refuses to run on an address that is not a multiple of 256."""
+
+    def run(x, buffer):
+        out = pa.linear_attention(*[x[:, 71:87]] * 3, implementation="mosaic")
+        return jax.lax.dynamic_update_slice_in_dim(buffer, out, 33, axis=1)
+
+    x = jax.ShapeDtypeStruct((1, 150, 1, 64), "bfloat16")
+    (module,) = compile_for(90, "mosaic", run, x, x, donate_argnums=1).hlo_modules()
+    assert "dynamic_slice_fusion" not in module.to_string()

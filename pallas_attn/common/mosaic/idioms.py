@@ -5,6 +5,7 @@ warpgroup, stands (1) between a store to shared memory and any read by another w
 a warp's wgmma and another warp's store over its operand, and (3) between ordinary reads and the release of a buffer.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ WIDTH = 64  # the rows of a wgmma, and the 16-bit columns of one swizzle
 TILE = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
 _SHARED_BYTES = 227 * 1024
+_ALIGNMENT = 256  # bytes, of each array that a kernel is given
 
 # Lane semantics: the layout search of the default takes minutes on these kernels.
 _PARAMETERS = plgpu.CompilerParams(
@@ -59,7 +61,19 @@ def launch(
         compiler_params=_PARAMETERS,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if backend.interpret else None,
     )
-    return varying_like(call(inputs)[0], inputs)
+    results = call(jax.tree.map(_aligned, inputs))[0]
+    return varying_like(jax.tree.map(_aligned, results), inputs)
+
+
+def _aligned(array: jax.Array) -> jax.Array:
+    """Mosaic refuses an address that is not aligned, and XLA would give it a slice of a larger array in place.
+
+    Such a slice starts at a whole step of its first axis that has several. Where those are not aligned, the barrier
+    makes XLA copy it.
+    """
+    sizes = list(itertools.dropwhile(lambda size: size == 1, array.shape))
+    is_safe = math.prod(sizes[1:]) * array.dtype.itemsize % _ALIGNMENT == 0
+    return array if is_safe else lax.optimization_barrier(array)
 
 
 class Role(NamedTuple):
