@@ -56,8 +56,9 @@ def _pair_scores(scan: Scan, stage: Stage) -> jax.Array:
     return jnp.where(visible(stage.marks, readers_in_rows=not scan.reverse, strictly=scan.strict), scores, 0.0)
 
 
-def _add_to_sums(sums: Ref, stage: Stage, weighted: jax.Array) -> None:
-    idioms.store_plain(sums, stage.table[Row.ACROSS, 0] * load_vector(sums) + weighted.sum(1))
+def _store_sums(sums: Ref, held: jax.Array, stage: Stage, weighted: jax.Array) -> None:
+    """Four threads share each entry, so a `commit_smem` must stand between loading `held` and this."""
+    idioms.store_plain(sums, stage.table[Row.ACROSS, 0] * held + weighted.sum(1))
 
 
 def _scores(scan: Scan, stage: Stage, scorer: Scorer) -> jax.Array | None:
@@ -70,9 +71,11 @@ def _scores(scan: Scan, stage: Stage, scorer: Scorer) -> jax.Array | None:
         divisors = sum(tile.sum(1) for tile in reads) * load_vector(stage.table.at[Row.READ])
         divisors = divisors if scores is None else divisors + scores.sum(1)
         idioms.store_plain(scorer.notes, reciprocal(divisors))
-        plgpu.commit_smem()
+    held = [load_vector(scorer.sums.at[n]) for n, _ in enumerate(_blocks(stage.keys))]
+    plgpu.commit_smem()
     for n, tile in enumerate(_blocks(stage.keys)):
-        _add_to_sums(scorer.sums.at[n], stage, load_tile(transposed(tile)) * per_column(stage.table.at[Row.WRITE]))
+        weighted = load_tile(transposed(tile)) * per_column(stage.table.at[Row.WRITE])
+        _store_sums(scorer.sums.at[n], held[n], stage, weighted)
     return scores
 
 
@@ -133,7 +136,9 @@ def _step(scan: Scan, has_slopes: bool, state: jax.Array, stage: Stage, carrier:
         for term, half in products:
             plgpu.wgmma(accumulators[half], term, stage.keys.at[:, block(half, width)])
         if scan.sums is Sums.EXTRA:
-            _add_to_sums(carrier.vector, stage, values * per_column(stage.table.at[Row.WRITER_EXTRA]))
+            held = load_vector(carrier.vector)
+            plgpu.commit_smem()
+            _store_sums(carrier.vector, held, stage, values * per_column(stage.table.at[Row.WRITER_EXTRA]))
         if carried:
             emit(finished(accumulators[-1], pending=len(products)))
         else:
