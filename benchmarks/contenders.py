@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.cases import Arrays, Case, DeltaLayer, Draw
+from benchmarks.cases import Arrays, Case, Draw
 from benchmarks.peers import PEERS
 from pallas_attn.common import errors
 from pallas_attn.stress.properties import pull_back
@@ -26,9 +26,10 @@ def _training(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangen
 PASSES = {"forward": _forward, "training": _training}
 
 
-def _compile(function: Callable[..., Any], *shapes: Any, tuned: bool = False) -> Any:
-    """XLA's autotuner is slow when many processes run it at once, so it is kept for large matrix products."""
-    return jax.jit(function).lower(*shapes).compile(None if tuned else {"xla_gpu_autotune_level": 0})
+def _compile(function: Callable[..., Any], *shapes: Any, is_timed: bool = False) -> Any:
+    """XLA's autotuner is slow when many processes run it at once, so it is kept for matrix products that are timed."""
+    lowered = jax.jit(function).lower(*shapes)
+    return lowered.compile(None if is_timed and "dot_general" in lowered.as_text() else {"xla_gpu_autotune_level": 0})
 
 
 def _arguments(case: Case) -> tuple[Arrays, Arrays, Any]:
@@ -71,11 +72,11 @@ class Problem:
 
 
 class InJax:
-    def __init__(self, problem: Problem, call: Callable[..., Any], *, tuned: bool = False) -> None:
+    def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
         self.problem, self.compiled, self.seconds = problem, {}, {}
         for which in problem.passes:
             start = time.perf_counter()
-            self.compiled[which] = _compile(functools.partial(PASSES[which], call), *problem.shapes, tuned=tuned)
+            self.compiled[which] = _compile(functools.partial(PASSES[which], call), *problem.shapes, is_timed=True)
             self.seconds[which] = time.perf_counter() - start
 
     def run(self, which: str, calls: int) -> Any:
@@ -151,10 +152,8 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         call = PEERS[name].load(problem.case)
         return InTorch(problem, call) if PEERS[name].is_torch else InJax(problem, lambda inputs, **_: call(**inputs))
-    call = functools.partial(problem.case.call, implementation=None if name == "default" else name)
-    if problem.case.donates is not None:
-        return InPlace(problem, call)
-    return InJax(problem, call, tuned=name == "xla" or isinstance(problem.case, DeltaLayer))
+    kind = InJax if problem.case.donates is None else InPlace
+    return kind(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
