@@ -1,4 +1,5 @@
 import importlib.metadata
+import importlib.util
 import os
 import tempfile
 
@@ -37,9 +38,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    is_on_triton = item.get_closest_marker("triton") or any(
+        isinstance(value, str) and value == "triton" for value in _parameters(item).values()
+    )
+    if is_on_triton and not importlib.util.find_spec("jax.experimental.pallas.triton"):
+        pytest.skip("needs Pallas's Triton back end, which jax 0.12.2 removed")
 
 
 def pytest_addoption(parser):
@@ -48,7 +58,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        target = _parameters(item).get("target")
         return target is None or str(target) in config.getoption("--targets").split(",")
 
     if config.getoption("--targets"):

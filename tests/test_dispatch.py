@@ -26,6 +26,7 @@ def test_the_default_lowers_to_the_kernels_that_explain_names(target, dtype, cho
     assert kernels_in(lower_for(target, lambda inputs: rule(**inputs), inputs))[chosen] == 2
 
 
+@pytest.mark.triton
 def test_an_abstract_device_is_known_by_its_name():
     device = jax.sharding.AbstractDevice("NVIDIA A100-SXM4-80GB", 108, "gpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
@@ -57,6 +58,7 @@ def test_triton_declines_when_its_back_end_is_gone(monkeypatch):
         explanation = pa.explain(rule, **problem(8))
     assert explanation.chosen == "xla"
     assert "cannot be imported" in explanation.declined["triton"]
+    assert "install 'jax<0.12.2'" in explanation.declined["triton"]
 
 
 def test_explain_takes_only_our_ops():

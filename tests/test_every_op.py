@@ -7,7 +7,7 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.stress import sizes
-from tests.support.compiling import targeting
+from tests.support.compiling import kernels_in, lower_for, needs_mosaic, targeting, with_gradients
 
 PROBLEMS = sizes.typical(24, heads=2, dim=16)
 each_op = pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
@@ -93,6 +93,7 @@ def test_xla_has_forward_mode_and_second_derivatives(problem):
 
 
 @each_op
+@pytest.mark.triton
 def test_the_kernels_refuse_other_derivatives(problem):
     total = total_on("triton", problem)
     with targeting(90):
@@ -102,6 +103,14 @@ def test_the_kernels_refuse_other_derivatives(problem):
             (TypeError, NotImplementedError), match=r"forward-mode autodiff \(jvp\)|implementation='xla'"
         ):
             jax.jit(lambda x: jax.jvp(total, (x,), (x,))).trace(1.0).lower(lowering_platforms=("cuda",))
+
+
+@needs_mosaic
+@pytest.mark.parametrize("name", ["delta", "linear", "softmax"])
+def test_training_lowers_for_hopper_without_jaxs_cuda_plugin(name):
+    problem = sizes.typical(256, heads=2, dim=64)[name]
+    run = with_gradients(lambda arrays: problem.op(**arrays, **problem.options, implementation="mosaic"))
+    assert kernels_in(lower_for(90, run, problem.arrays))["mosaic"] >= 3
 
 
 @each_op

@@ -77,7 +77,9 @@ def triton_refusal(*head_dims: int) -> Refusal:
     def refusal(backend: Backend) -> str | None:
         if not backend.interpret and backend.device.capability < 80:
             return f"it needs an NVIDIA GPU of sm_80 or later, or interpret=True, and this is {backend.device}"
-        return _too_wide(head_dims) or _cannot_import("jax.experimental.pallas.triton")
+        if missing := _cannot_import("jax.experimental.pallas.triton"):
+            missing = f"it needs Pallas's Triton back end, which JAX removed, so install 'jax<0.12.2': {missing}"
+        return _too_wide(head_dims) or missing
 
     return refusal
 

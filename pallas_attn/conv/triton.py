@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as pltriton
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import ceil_div, keep, power_of_two, unravel
 from pallas_attn.common.segments import Documents

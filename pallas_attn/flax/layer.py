@@ -172,11 +172,10 @@ class Layer(Part):
         return axes
 
     def _choice(self, *, has_mosaic: bool = True) -> dict[str, Any]:
-        """The keywords that choose an op's implementation. An op that lacks the layer's takes its nearest."""
-        name = self.implementation
-        if name == "mosaic" and not has_mosaic:
-            name = "triton" if self.interpret else None
-        return {"implementation": name, "interpret": self.interpret}
+        """The keywords that choose an op's implementation. An op that lacks the layer's chooses its own."""
+        if self.implementation == "mosaic" and not has_mosaic:
+            return {}
+        return {"implementation": self.implementation, "interpret": self.interpret}
 
 
 def follow_ids(last_id: jax.Array, segment_ids: Any, sequence_axis: str | None) -> tuple[jax.Array, jax.Array]:

@@ -34,9 +34,7 @@ def choose(scan: Scan, tiles: jax.Array) -> Config:
     """`tiles` are the readers or the writers."""
     dot, width = matmul_for(scan.backend, tiles.dtype, wide=scan.precise), tiles.shape[3]
     if tiles.shape[1] <= DECODING:  # many small programs, to keep the state's loads in flight
-        return Config(
-            dot, DECODING, 64 if width <= 128 and tiles.dtype.itemsize == 2 and not scan.precise else 32, Schedule()
-        )
+        return Config(dot, DECODING, 32, Schedule())
     if dot.dtype == jnp.float32 or scan.precise:
         return Config(dot, 32 if width <= 128 else 16, 32, Schedule(8))
     is_roomy = has_large_shared_memory(scan.backend)

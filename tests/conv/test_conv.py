@@ -108,6 +108,7 @@ def test_bad_input(change, error, message):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.triton
 def test_compiles(target):
     inputs = {
         "x": jax.ShapeDtypeStruct((4, 4096, 8192), "bfloat16"),

@@ -35,18 +35,21 @@ def training(implementation, inputs, full, **options):
     ("batch", "dim", "dtype"),
     [(1, 128, "float16"), (32, 128, "bfloat16"), (1, 256, "bfloat16"), (1, 128, "float32"), (1, 256, "float32")],
 )
+@pytest.mark.triton
 def test_triton(target, batch, dim, dtype):
     inputs = shapes(batch, 1000, 2, 4, dim, dim, dtype, state=True)
     compile_for(target, "triton", *training("triton", inputs, full=True))
 
 
 @pytest.mark.parametrize(("target", "precision"), [(86, "default"), (86, "highest")])
+@pytest.mark.triton
 def test_triton_precisions(target, precision):
     inputs = shapes(1, 128, 1, 1, 128, 64, "float32")
     compile_for(target, "triton", *training("triton", inputs, False, precision=precision))
 
 
 @pytest.mark.parametrize("full", [False, True])
+@pytest.mark.triton
 def test_triton_backward_of_a_real_layer_on_blackwell(full):
     inputs = shapes(1, 8192, 32, 32, 128, 128, state=full)
     compile_for(100, "triton", *training("triton", inputs, full, qk_l2norm=True))
@@ -54,6 +57,7 @@ def test_triton_backward_of_a_real_layer_on_blackwell(full):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("dtype", "chunk_size"), [("bfloat16", 64), ("float32", 256)])
+@pytest.mark.triton
 def test_states(target, dtype, chunk_size):
     tokens = shapes(1, 8192, 36, 36, 256, 256, dtype)
     op = functools.partial(pa.gated_delta_states, chunk_size=chunk_size, implementation="triton")

@@ -94,6 +94,7 @@ def pooled(implementation):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.triton
 def test_compiles_to_work_in_place(target):
     memory = compile_for(target, "triton", *pooled("triton"), donate_argnums=0).get_compiled_memory_stats()
     assert memory.alias_size_in_bytes == 200 * 32 * 128 * 128 * 4 and memory.temp_size_in_bytes < 2**21

@@ -54,6 +54,7 @@ def test_a_normalised_state_outgrows_float16(implementation, time, mean):
         assert_matches(implementation, attention, inputs, **NORMALISED)
 
 
+@pytest.mark.triton
 def test_mosaic_leaves_normalised_float16_to_triton():
     with targeting(90):
         explanation = pa.explain(attention, **problem(80, dtype="float16"), **NORMALISED)

@@ -97,6 +97,7 @@ def test_a_pool_cannot_follow_a_split_batch():
         pa.gated_delta_rule_step(**inputs, slots=jnp.arange(2))
 
 
+@pytest.mark.triton
 def test_a_kernel_on_an_automatic_mesh_warns():
     op, inputs, _, _ = problem_of("conv")
     with jax.set_mesh(mesh_of(AxisType.Auto, data=2)), pytest.warns(UserWarning, match="explicit_axes"):

@@ -45,6 +45,7 @@ def test_recurrences_with_packing_and_states(name, devices, documents):
     assert_equals_unsplit(problem_of(name, documents=documents), devices, IDS)
 
 
+@pytest.mark.triton
 def test_the_delta_rule_on_kernels_with_no_state_given():
     problem = problem_of("delta")
     del problem.inputs["initial_state"]

@@ -31,6 +31,7 @@ def test_cudnn_declines_where_its_meaning_differs(sizes, options, reason):
     assert explanation.chosen == HOPPER and reason in explanation.declined["cudnn"]
 
 
+@pytest.mark.triton
 def test_the_default_goes_on_where_cudnn_cannot_compile(monkeypatch):
     from pallas_attn.softmax import cudnn
 

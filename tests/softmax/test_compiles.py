@@ -27,11 +27,13 @@ def decoding(implementation, inputs):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("key_dim", [64, 128, 256])
+@pytest.mark.triton
 def test_triton(target, dtype, key_dim):
     compile_for(target, "triton", *training("triton", shapes(2, 1000, 1000, 4, 2, key_dim, dtype=dtype), packed=True))
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.triton
 def test_triton_with_a_bias_and_decoding(target):
     inputs = shapes(2, 1000, 1000, 4, 2, 200, dtype="float16") | {"bias": jax.ShapeDtypeStruct((1000, 1000), "float32")}
     compile_for(target, "triton", *training("triton", inputs, soft_cap=30.0))

@@ -3,10 +3,10 @@
 import functools
 
 import jax
+import jax.experimental.pallas.triton as pltriton
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import ceil_div, keep, unravel
 from pallas_attn.common.triton import Ref, Schedule, block, inside, launch, load_rows

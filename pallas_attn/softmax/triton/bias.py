@@ -7,10 +7,10 @@ import functools
 import math
 
 import jax
+import jax.experimental.pallas.triton as pltriton
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 from pallas_attn.common.arrays import ceil_div, unravel
 from pallas_attn.common.triton import Ref, block, launch
