@@ -74,11 +74,12 @@ def _training(problem: Problem) -> tuple[Callable[[], Any], int]:
 
 
 def seconds_for(run: Callable[[], Any], calls: int) -> float:
-    jax.block_until_ready(run())
-    start = time.perf_counter()
-    for _ in range(calls):
-        results = run()
-    jax.block_until_ready(results)
+    """Times a second round of queued calls, as the first may compile and grow the pool of memory."""
+    for _ in range(2):
+        start = time.perf_counter()
+        for _ in range(calls):
+            results = run()
+        jax.block_until_ready(results)
     return (time.perf_counter() - start) / calls
 
 
