@@ -27,11 +27,13 @@ _IN_A_FULL_RUN = {
     "triton": "G1 G2 G3 G4 G5 L1 L2 L3 S1 S2 S3",
     "jax_triton": "G2 L2 C1",
     "xla": "G1 C1",
-    "fla": "G1 G2 G3 G4 G5 G8 R1 N1 L1 L2",
+    "fla": "G1 G2 G3 G4 G5 G8 K1 K2 R1 N1 L1 L2 L7",
     "flashqla": "G1 G2 G4 G4-g0",
-    "cudnn": "S1 S2 S3 S4 S5 D1 D3",
+    "cudnn_frontend": "G1 K2",
+    "cudnn": "S1 S2 S3 S4 S5 S7 S9 S10 D1 D3",
     "mha": "S1 S2 S3",
-    "torch": "S6 D2",
+    "torch": "S6 S8 D1 D2 D3",
+    "flex": "S7",
 }
 
 

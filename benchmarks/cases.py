@@ -135,6 +135,14 @@ class DeltaStep(Delta):
 
 
 @dataclasses.dataclass(frozen=True)
+class DeltaDraft(DeltaStep):
+    """The outputs of draft tokens, none of which the state keeps."""
+
+    def layout(self) -> Arrays:
+        return {"commit": jnp.zeros(self.batch, jnp.int32)}
+
+
+@dataclasses.dataclass(frozen=True)
 class Convolution(Case):
     """Four taps and SiLU, on the channels of `many` heads."""
 
@@ -286,6 +294,15 @@ class Linear(Case):
 
 
 @dataclasses.dataclass(frozen=True)
+class LinearWithChannelGates(Linear):
+    """Gated linear attention (GLA): each key channel has its own decay."""
+
+    def inputs(self) -> Arrays:
+        gates = Draw(self, seed=50).normal(self.batch, self.time, self.few, self.key_dim)
+        return super().inputs() | {"g": jax.nn.log_sigmoid(gates) / 16}
+
+
+@dataclasses.dataclass(frozen=True)
 class LinearStep(Linear):
     """One token of decoding, with a state in and out."""
 
@@ -329,6 +346,26 @@ class SoftmaxStep(Softmax):
         return {"kv_lengths": jnp.full(self.batch, self.time)}
 
 
+@dataclasses.dataclass(frozen=True)
+class PagedSoftmaxStep(SoftmaxStep):
+    """The keys and values lie in pools, and each row's pages are scattered over them."""
+
+    page_size: int = 64
+
+    def inputs(self) -> Arrays:
+        inputs = super().inputs()
+        pools = {name: inputs[name].reshape(-1, self.page_size, *inputs[name].shape[2:]) for name in "kv"}
+        return inputs | pools
+
+    def layout(self) -> Arrays:
+        pages = np.random.default_rng(0).permutation(self.batch * self.time // self.page_size)
+        return super().layout() | {"page_table": jnp.asarray(pages.reshape(self.batch, -1), jnp.int32)}
+
+    def sample(self, array: jax.Array) -> jax.Array:
+        is_pool = array.ndim == 4 and array.shape[1] == self.page_size
+        return array[:, :, -1:] if is_pool else super().sample(array)
+
+
 CASES: dict[str, Case] = {
     "G1": Delta(1, 8192, 32, 32, 128, 128),
     "G2": Delta(4, 4096, 16, 32, 128, 128),
@@ -341,7 +378,9 @@ CASES: dict[str, Case] = {
     "G8": Delta(4, 4096, 32, 32, 96, 192, l2norm=True),
     "G9": DeltaOverDevices(4, 4096, 16, 32, 128, 128),
     "K1": DeltaWithChannelGates(4, 4096, 32, 32, 128, 128, l2norm=True),
+    "K2": DeltaWithChannelGates(4, 4096, 32, 32, 128, 128),
     "R1": DeltaStep(128, 1, 16, 32, 128, 128),
+    "R2": DeltaDraft(128, 4, 16, 32, 128, 128),
     "C1": Convolution(4, 4096, 64, 64, 128, 128),
     "N1": DeltaLayer(4, 4096, 16, 32, 128, 128),
     "N2": DeltaLayersStep(1, 1, 16, 32, 128, 128),
@@ -353,6 +392,7 @@ CASES: dict[str, Case] = {
     "L4": Linear(1, 65536, 4, 4, 128, 128),
     "L5": LinearStep(128, 1, 32, 32, 128, 128),
     "L6": Linear(4, 4096, 32, 32, 128, 128, decays=True),
+    "L7": LinearWithChannelGates(4, 4096, 32, 32, 128, 128),
     "S1": Softmax(2, 8192, 8, 32, 128, 128),
     "S2": Softmax(4, 4096, 16, 16, 128, 128, causal=False),
     "S3": Softmax(4, 4096, 32, 32, 64, 64),
@@ -360,8 +400,13 @@ CASES: dict[str, Case] = {
     "S5": Softmax(2, 8192, 8, 32, 128, 128, window=1024),
     "S6": Softmax(2, 4096, 16, 16, 128, 128, "float32"),
     "S7": Softmax(2, 8192, 8, 32, 128, 128, packed=True),
+    "S8": Softmax(4, 4096, 16, 16, 192, 128),
+    "S9": Softmax(4, 4096, 8, 32, 64, 64, window=256),
+    "S10": Softmax(16, 1024, 16, 16, 128, 128),
     "D1": SoftmaxStep(8, 32768, 8, 32, 128, 128),
     "D2": SoftmaxStep(1, 131072, 2, 16, 256, 256),
     "D3": SoftmaxStep(2, 2048, 8, 32, 128, 128),
+    "D4": PagedSoftmaxStep(8, 32768, 8, 32, 128, 128, page_size=64),
+    "D4-p16": PagedSoftmaxStep(8, 32768, 8, 32, 128, 128, page_size=16),
     **{f"T{2**power}": Delta(1, 2**power, 2, 8, 128, 128) for power in range(9, 18)},
 }

@@ -99,13 +99,15 @@ class InPlace(InJax):
         self.problem, self.name = problem, str(problem.case.donates)
         self.state: Any = None
         start = time.perf_counter()
-        step = jax.jit(lambda state, rest: call(rest | {self.name: state}), donate_argnums=0)
-        self.step = step.lower(problem.shapes[0][self.name], problem.shapes[0]).compile()
+        step = jax.jit(lambda state, rest, layout: call(rest | {self.name: state}, **layout), donate_argnums=0)
+        inputs, layout, _ = problem.shapes
+        self.step = step.lower(inputs[self.name], inputs, layout).compile()
         self.seconds = {"forward": time.perf_counter() - start}
 
     def run(self, which: str, calls: int) -> Any:
+        inputs, layout, _ = self.problem.arguments
         for _ in range(calls):
-            _, self.state = results = self.step(self.state, self.problem.arguments[0])
+            _, self.state = results = self.step(self.state, inputs, layout)
         return jax.block_until_ready(results)
 
     def results(self, which: str) -> Any:

@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from benchmarks.cases import DOCUMENT, AttentionLayersStep, Case, DeltaLayer, Softmax
+from benchmarks.cases import DOCUMENT, AttentionLayersStep, Case, DeltaDraft, DeltaLayer, Softmax
 
 BYTES_PER_MICROSECOND = 3.0e6  # of a plain copy
 FLOPS_PER_MICROSECOND = 790e6  # of a large bfloat16 matrix product
@@ -27,13 +27,14 @@ def floors(case: Case) -> dict[str, float]:
     inputs = jax.eval_shape(case.inputs)
     outputs = jax.eval_shape(functools.partial(case.call, implementation="xla"), inputs, **case.layout())
     moved = {"forward": _bytes((inputs, outputs)), "training": 3 * _bytes(inputs) + 2 * _bytes(outputs)}
-    if isinstance(case, AttentionLayersStep):  # its caches are read, and hardly written
+    if isinstance(case, AttentionLayersStep | DeltaDraft):  # these read their caches, and write next to nothing
         moved["forward"] = _bytes(inputs)
     flops = {"forward": 0.0, "training": 0.0}
     if isinstance(case, Softmax) and case.trains:
-        product = 2 * case.batch * case.many * _pairs(case) * case.key_dim
-        product *= 6 if case.dtype == "float32" else 1  # three TF32 products, at half the rate
-        flops = {"forward": 2 * product, "training": 7 * product}
+        per_channel = 2 * case.batch * case.many * _pairs(case)
+        per_channel *= 6 if case.dtype == "float32" else 1  # three TF32 products, at half the rate
+        flops["forward"] = per_channel * (case.key_dim + case.value_dim)
+        flops["training"] = per_channel * (4 * case.key_dim + 3 * case.value_dim)
     elif isinstance(case, DeltaLayer):
         projections = 2 * case.batch * case.time * sum(x.size for name, x in inputs.items() if name != "x")
         flops = {"forward": projections, "training": 3 * projections}

@@ -10,8 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.cases import Case, Delta, DeltaLayer, DeltaStep, Linear, Softmax
+from benchmarks.cases import (
+    DOCUMENT,
+    Case,
+    Delta,
+    DeltaLayer,
+    DeltaStep,
+    DeltaWithChannelGates,
+    Linear,
+    LinearWithChannelGates,
+    Softmax,
+    SoftmaxStep,
+)
 
 _PALLAS_MHA = "jax.experimental.pallas.ops.gpu.attention"  # up to jax 0.11
 _gpu_is_free = threading.Event()
@@ -35,6 +47,8 @@ def _fla(case: Case) -> Callable[..., Any]:
     os.environ["FLA_CACHE_RESULTS"] = "0"  # else one case takes over another's tuning
     _put_off_tuning()
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+    from fla.ops.gla import chunk_gla
+    from fla.ops.kda import chunk_kda
     from fla.ops.linear_attn import chunk_linear_attn
 
     if isinstance(case, DeltaLayer):
@@ -43,10 +57,13 @@ def _fla(case: Case) -> Callable[..., Any]:
         return lambda state, **tokens: fused_recurrent_gated_delta_rule(
             **tokens, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
         )
+    if isinstance(case, LinearWithChannelGates):
+        return lambda q, k, v, g: chunk_gla(q, k, v, g)[0]
     if isinstance(case, Linear):
         return lambda q, k, v: chunk_linear_attn(q, k, v, normalize=False)[0]
     assert isinstance(case, Delta)
-    return lambda q, k, v, g, beta: chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=case.l2norm)[0]
+    rule = chunk_kda if isinstance(case, DeltaWithChannelGates) else chunk_gated_delta_rule
+    return lambda q, k, v, g, beta: rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=case.l2norm)[0]
 
 
 def _fla_layer(case: DeltaLayer) -> Callable[..., Any]:
@@ -78,12 +95,39 @@ def _flash_qla(case: Case) -> Callable[..., Any]:
     return lambda q, k, v, g, beta: chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=case.l2norm)[0]
 
 
+def _cudnn_frontend(case: Case) -> Callable[..., Any]:
+    """It takes a batch as one row of sequences."""
+    import torch
+    from cudnn.linear_attention import gated_delta_net, kimi_delta_attention
+
+    rule = kimi_delta_attention if isinstance(case, DeltaWithChannelGates) else gated_delta_net
+    cu_seqlens = torch.arange(case.batch + 1, dtype=torch.int32, device="cuda") * case.time
+
+    def call(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+        return rule(*(x.flatten(0, 1) for x in (q, k, v, g, beta)), cu_seqlens)[0].view_as(v)
+
+    return call
+
+
 def _cudnn(case: Case) -> Callable[..., Any]:
     assert isinstance(case, Softmax)
+    if case.packed:
+        return _cudnn_packed(case)
     window = None if case.window is None else (case.window - 1, 0)
     return lambda q, k, v: jax.nn.dot_product_attention(
         q, k, v, is_causal=case.causal and case.trains, local_window_size=window, implementation="cudnn"
     )
+
+
+def _cudnn_packed(case: Softmax) -> Callable[..., Any]:
+    """Given each document's offset, cuDNN skips what lies between documents. Only JAX's private wrapper takes them."""
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    offsets = np.tile(np.array([*range(0, case.time, DOCUMENT), case.time], np.int32), (case.batch, 1))
+    lengths = np.diff(offsets)
+    options: dict[str, Any] = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
+    options["mask_type"] = MaskType.PADDING_CAUSAL if case.causal else MaskType.PADDING
+    return lambda q, k, v: dot_product_attention(q, k, v, scale=case.key_dim**-0.5, **options)
 
 
 def _pallas_mha(case: Case) -> Callable[..., Any]:
@@ -98,17 +142,34 @@ def _pallas_mha(case: Case) -> Callable[..., Any]:
 
 
 def _torch(case: Case) -> Callable[..., Any]:
-    """cuDNN for decoding, and the efficient kernel for float32."""
+    """cuDNN, or for float32, which cuDNN lacks, the efficient kernel."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
     assert isinstance(case, Softmax)
-    backend = SDPBackend.EFFICIENT_ATTENTION if case.trains else SDPBackend.CUDNN_ATTENTION
+    backend = SDPBackend.EFFICIENT_ATTENTION if case.dtype == "float32" else SDPBackend.CUDNN_ATTENTION
     options = {"is_causal": case.causal and case.trains, "enable_gqa": case.few != case.many}
 
     def call(q: Any, k: Any, v: Any) -> Any:
         with sdpa_kernel(backend):
             return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2)
+
+    return call
+
+
+def _flex(case: Case) -> Callable[..., Any]:
+    """torch's flex attention. Its mask of blocks, by which it skips between documents, is built once and not timed."""
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def is_visible(row: Any, head: Any, query: Any, key: Any) -> Any:
+        return (query // DOCUMENT == key // DOCUMENT) & (key <= query)
+
+    blocks = create_block_mask(is_visible, None, None, case.time, case.time, device="cuda")
+    attend = torch.compile(flex_attention, dynamic=False)
+
+    def call(q: Any, k: Any, v: Any) -> Any:
+        return attend(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks, enable_gqa=True).transpose(1, 2)
 
     return call
 
@@ -134,43 +195,49 @@ def start_tuning() -> None:
                 found.cache.clear()
 
 
-def _is_dense_softmax(case: Case) -> bool:
-    return isinstance(case, Softmax) and not case.packed and case.dtype != "float32"
+def _is_delta(case: Case) -> bool:
+    """One call of the chunked rule, with a gate of either kind."""
+    return type(case) in (Delta, DeltaWithChannelGates) and not case.packed
 
 
-def _is_plain_delta(case: Case) -> bool:
-    return type(case) in (Delta, DeltaStep) and not case.packed
+def _has_heads_of_128(case: Case) -> bool:
+    return case.key_dim == case.value_dim == 128
 
 
-def _is_plain_linear(case: Case) -> bool:
-    return isinstance(case, Linear) and case.trains and not (case.normalize or case.decays)
+def _fla_takes(case: Case) -> bool:
+    if isinstance(case, Linear):  # on Hopper, FLA refuses the backward pass with a decay for each head
+        return case.trains and not (case.normalize or case.decays)
+    return _is_delta(case) or type(case) in (DeltaStep, DeltaLayer)
+
+
+def _flash_qla_takes(case: Case) -> bool:
+    return _is_delta(case) and type(case) is Delta and _has_heads_of_128(case)
+
+
+def _cudnn_frontend_takes(case: Case) -> bool:
+    """Its backward pass has no l2norm."""
+    is_plain = isinstance(case, Delta) and _is_delta(case) and not case.l2norm
+    return is_plain and case.few == case.many and _has_heads_of_128(case)
+
+
+def _cudnn_takes(case: Case) -> bool:
+    return type(case) in (Softmax, SoftmaxStep) and case.dtype != "float32" and case.key_dim == case.value_dim
+
+
+def _torch_takes(case: Case) -> bool:
+    return type(case) in (Softmax, SoftmaxStep) and not case.packed and not vars(case)["window"]
+
+
+def _pallas_mha_takes(case: Case) -> bool:
+    return _cudnn_takes(case) and _torch_takes(case) and case.trains and case.key_dim <= 128
 
 
 PEERS = {
-    "fla": Peer(
-        "fla",
-        "fla-core",
-        lambda case: _is_plain_delta(case) or _is_plain_linear(case) or isinstance(case, DeltaLayer),
-        _fla,
-    ),
-    "flashqla": Peer(
-        "flash_qla",
-        "flash-qla",
-        lambda case: _is_plain_delta(case) and case.trains and case.key_dim == case.value_dim == 128,
-        _flash_qla,
-    ),
-    "cudnn": Peer("jax", "jax", _is_dense_softmax, _cudnn, is_torch=False),
-    "mha": Peer(
-        _PALLAS_MHA,
-        "jax",
-        lambda case: _is_dense_softmax(case) and case.trains and case.key_dim <= 128 and not vars(case)["window"],
-        _pallas_mha,
-        is_torch=False,
-    ),
-    "torch": Peer(
-        "torch",
-        "torch",
-        lambda case: isinstance(case, Softmax) and (not case.trains or case.dtype == "float32"),
-        _torch,
-    ),
+    "fla": Peer("fla", "fla-core", _fla_takes, _fla),
+    "flashqla": Peer("flash_qla", "flash-qla", _flash_qla_takes, _flash_qla),
+    "cudnn_frontend": Peer("cudnn", "nvidia-cudnn-frontend", _cudnn_frontend_takes, _cudnn_frontend),
+    "cudnn": Peer("jax", "jax", _cudnn_takes, _cudnn, is_torch=False),
+    "mha": Peer(_PALLAS_MHA, "jax", _pallas_mha_takes, _pallas_mha, is_torch=False),
+    "torch": Peer("torch", "torch", _torch_takes, _torch),
+    "flex": Peer("torch", "torch", lambda case: type(case) is Softmax and case.packed, _flex),
 }
