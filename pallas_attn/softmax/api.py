@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.core import checks, dispatch, sharding
-from pallas_attn.core.arrays import keep
-from pallas_attn.softmax import implementations, ring_attention
+from pallas_attn.core.arrays import ceil_div, keep
+from pallas_attn.softmax import implementations, paging, ring_attention
 from pallas_attn.softmax.algebra import Inputs, Logits, Options
 from pallas_attn.softmax.implementations import Attention, Call
-from pallas_attn.softmax.mask import Band, Layout, SegmentIds
+from pallas_attn.softmax.mask import Band, Layout, Mask, SegmentIds, count_keys
 
 # The axes of the fields of `Inputs` and of `Layout`.
 _AXES = {
@@ -27,6 +27,12 @@ _AXES = {
     "segment_ids.queries": "batch queries",
     "segment_ids.keys": "batch keys",
     "mask": "#batch #heads queries keys",
+}
+# Any row may read any page, so a pool stays whole on the devices that split the batch.
+_PAGED_AXES = _AXES | {
+    "k": "pages page_size key_heads K",
+    "v": "pages page_size key_heads V",
+    "page_table": "batch entries",
 }
 _RESULT_AXES = "batch queries heads V", "batch queries heads"
 
@@ -41,6 +47,7 @@ class _Keywords(TypedDict, total=False):
     scale: float | None
     segment_ids: Array | tuple[Array, Array] | None
     kv_lengths: Array | None
+    page_table: Array | None
     mask: Array | None
     bias: Array | None
     soft_cap: float | None
@@ -65,14 +72,15 @@ def flash_attention(
 ) -> Array | tuple[Array, Array]: ...
 def flash_attention(
     q: Float[Array, "batch queries heads K"],
-    k: Float[Array, "batch keys key_heads K"],
-    v: Float[Array, "batch keys key_heads V"],
+    k: Float[Array, "batch keys key_heads K"] | Float[Array, "pool page_size key_heads K"],
+    v: Float[Array, "batch keys key_heads V"] | Float[Array, "pool page_size key_heads V"],
     *,
     causal: bool = False,
     window: int | tuple[int, int] | None = None,
     scale: float | None = None,
     segment_ids: Int[Array, "batch keys"] | tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]] | None = None,
     kv_lengths: Int[Array, " batch"] | None = None,
+    page_table: Int[Array, "batch pages"] | None = None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
     bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
     soft_cap: float | None = None,
@@ -101,13 +109,17 @@ def flash_attention(
         queries' and the keys'. Id 0 is padding: its output and gradients are 0, and its lse is -inf.
       kv_lengths: each row's `n`. Keys from there on are never seen, and may hold anything. A row whose traced
         length is negative or more than `keys` gives NaN.
+      page_table: makes `k` and `v` pools, in which key `t` of row `b` is `k[page_table[b, t // page_size],
+        t % page_size]`, so `keys` is `pages * page_size`. It needs `kv_lengths`. Entries and keys past the length or
+        behind every query's window may hold anything. A row with another traced entry outside the pool gives NaN.
+        The kernels then have no gradient.
       mask: False hides a key from a query.
       bias: is added to the logits, and has a gradient.
       soft_cap: bounds the logits, before the bias.
       sinks: one more logit for each head, unscaled, with no value. It counts in the lse.
       return_lse: also returns each row's log-sum-exp, `[batch, queries, heads]` in float32, which has a gradient.
       sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts. The
-        result is the unsplit call's, and there is no `mask`, `bias` or `kv_lengths`.
+        result is the unsplit call's, and there is no `mask`, `bias`, `kv_lengths` or `page_table`.
       implementation: "cudnn", "mosaic", "triton", "xla" or "reference". None takes the first that can run here,
         and tries our kernels first for decoding.
       interpret: runs the named kernels in Pallas's CPU interpreter.
@@ -116,21 +128,23 @@ def flash_attention(
     Returns:
       The output, `[batch, queries, heads, V]` in v's dtype, or `(output, lse)`.
     """
-    inputs, mask = checked_arrays({"q": q, "k": k, "v": v}, bias, mask)
+    inputs, layout = checked_arrays({"q": q, "k": k, "v": v}, bias, mask, page_table)
     batch, queries, heads, key_dim = inputs.q.shape
-    keys = inputs.k.shape[1]
+    keys = count_keys(inputs.k, layout.page_table)
     if sinks is not None:
         inputs = inputs._replace(sinks=checks.float32("sinks", sinks, heads=heads))
-    kv_lengths = checked_lengths("kv_lengths", kv_lengths, batch, keys)
-    layout = Layout(kv_lengths, _checked_ids(segment_ids, batch, queries, keys), mask)
+    layout = layout._replace(
+        kv_lengths=checked_lengths("kv_lengths", kv_lengths, batch, keys),
+        segment_ids=_checked_ids(segment_ids, batch, queries, keys),
+    )
     left, right = (None, None) if window is None else checked_window(window)
     band = Band(left, 0 if checks.flag("causal", causal) else right)
     logits = checked_logits(scale, soft_cap, key_dim, is_biased=bias is not None)
     return_lse = checks.flag("return_lse", return_lse)
     if checks.sequence_axis(sequence_axis) is not None:
-        for name, value in {"mask": mask, "bias": bias, "kv_lengths": kv_lengths}.items():
-            if value is not None:
-                raise ValueError(f"{name} cannot be given with sequence_axis; hide keys with segment_ids instead")
+        _check_ring(mask=mask, bias=bias, page_table=page_table, kv_lengths=kv_lengths)
+    if page_table is not None:
+        _check_pages(page_table, kv_lengths, inputs.k, Mask.between(inputs.q, inputs.k, band, layout).reach)
 
     call = Call(inputs, layout, band, logits, needs_lse=return_lse or sequence_axis is not None)
     table = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
@@ -148,6 +162,9 @@ def attend(
 
     def on_shards(arrays: tuple[Inputs, Layout]) -> tuple[jax.Array, jax.Array | None]:
         inputs, layout = arrays
+        if layout.page_table is not None:
+            mask = Mask.between(inputs.q, inputs.k, options.band, layout)
+            layout = layout._replace(kv_lengths=paging.lengths_of_valid_rows(mask, inputs.k))
         if options.sequence_axis is None:
             out, lse = implementation.run(inputs, layout, options)
         else:
@@ -157,22 +174,52 @@ def attend(
             lse = keep(layout.segment_ids.queries != 0, lse, -jnp.inf)
         return out, lse
 
-    out, lse = sharding.run_op(on_shards, options.backend, (inputs, layout), _AXES, _RESULT_AXES)
+    axes = _AXES if layout.page_table is None else _PAGED_AXES
+    out, lse = sharding.run_op(on_shards, options.backend, (inputs, layout), axes, _RESULT_AXES)
     return out, lse if return_lse else None
 
 
-def checked_arrays(tokens: dict[str, jax.Array], bias: object, mask: object) -> tuple[Inputs, jax.Array | None]:
-    """`tokens` holds q, k and v, by the names that the caller knows. Returns the inputs and the dense mask."""
+def checked_arrays(
+    tokens: dict[str, jax.Array], bias: object, mask: object, page_table: object = None
+) -> tuple[Inputs, Layout]:
+    """`tokens` holds q, k and v, by the names that the caller knows. The layout has the dense mask and the table."""
     q_name, k_name, v_name = tokens
     q = checks.floating(q_name, tokens[q_name], batch=None, queries=None, heads=None, K=None)
     batch, queries, heads, key_dim = q.shape
-    k = checks.floating(k_name, tokens[k_name], batch=batch, keys=None, key_heads=None, K=key_dim)
-    _, keys, key_heads, _ = k.shape
-    v = checks.floating(v_name, tokens[v_name], batch=batch, keys=keys, key_heads=key_heads, V=None)
+    table = None if page_table is None else checks.integer("page_table", page_table, batch=batch, pages=None)
+    leading = {"batch": batch, "keys": None} if table is None else {"pool": None, "page_size": None}
+    k = checks.floating(k_name, tokens[k_name], **leading, key_heads=None, K=key_dim)
+    key_heads = k.shape[2]
+    like_k = dict(zip(leading, k.shape[:2], strict=True))
+    v = checks.floating(v_name, tokens[v_name], **like_k, key_heads=key_heads, V=None)
     checks.same_dtype(**{q_name: q, k_name: k, v_name: v})
     checks.grouped(q_name, heads, k_name, key_heads)
-    axes = {"batch": batch, "heads": heads, "queries": queries, "keys": keys}
-    return Inputs(q, k, v, _checked_bias(bias, axes)), _checked_mask(mask, axes)
+    axes = {"batch": batch, "heads": heads, "queries": queries, "keys": count_keys(k, table)}
+    return Inputs(q, k, v, _checked_bias(bias, axes)), Layout(mask=_checked_mask(mask, axes), page_table=table)
+
+
+def _check_ring(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            advice = "pass each device's own keys" if name == "page_table" else "hide keys with segment_ids"
+            raise ValueError(f"{name} cannot be given with sequence_axis; {advice} instead")
+
+
+def _check_pages(table: object, lengths: object, pool: jax.Array, reach: int | None) -> None:
+    if lengths is None:
+        raise ValueError("page_table needs kv_lengths, to tell how many keys each row's pages hold")
+    if not (isinstance(table, np.ndarray) and isinstance(lengths, np.ndarray)):
+        return
+    pool_size, page_size, _, _ = pool.shape
+    for row, length in enumerate(lengths.tolist()):
+        first_key = 0 if reach is None else max(length - reach, 0)
+        needed = table[row, first_key // page_size : ceil_div(length, page_size)]
+        outside = needed[(needed < 0) | (needed >= pool_size)]
+        if outside.size:
+            raise ValueError(
+                f"page_table[{row}] must name pages from 0 to {pool_size - 1} for the row's keys {first_key} to "
+                f"{length - 1}, got {outside[0]}"
+            )
 
 
 def _checked_bias(bias: object, axes: dict[str, int]) -> jax.Array | None:

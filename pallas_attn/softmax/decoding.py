@@ -29,9 +29,9 @@ def has_few_rows(q: jax.Array, k: jax.Array) -> bool:
     return q.shape[1] == 1 or q.shape[1] * (q.shape[2] // k.shape[2]) <= MOST_ROWS
 
 
-def count_splits(k: jax.Array, band: Band, blocks: int) -> int:
+def count_splits(keys_shape: tuple[int, ...], band: Band, blocks: int) -> int:
     """Enough splits for the blocks that fill the GPU; twice over for a batch, whose rows may differ in length."""
-    batch, keys, key_heads, key_dim = k.shape
+    batch, keys, key_heads, key_dim = keys_shape
     if band.left is not None and band.right is not None:
         keys = min(keys, band.left + band.right + MOST_ROWS)
     wanted = min(batch, 2) * blocks // (batch * key_heads)
@@ -57,14 +57,14 @@ class _Decoding(Work):
 
     @property
     def logits_shape(self) -> tuple[int, int, int, int]:
-        return self.splits * self.q.shape[0], 1, self.resident_tokens, self.k.shape[1]
+        return self.splits * self.q.shape[0], 1, self.resident_tokens, self.keys_shape[1]
 
     def blocks(self, resident_tile: int) -> int:
         return self.splits * super().blocks(resident_tile)
 
     def place_of(self, block: jax.Array, resident_tile: int) -> Place:
         """Neighbouring blocks read the same keys' other heads, which lie next to theirs."""
-        batch, _, key_heads, _ = self.k.shape
+        batch, _, key_heads, _ = self.keys_shape
         tiles = ceil_div(self.resident_tokens, resident_tile)
         split, row, head, tile = unravel(block, self.splits, batch, key_heads, tiles)
         folded = row * key_heads + head
@@ -117,7 +117,7 @@ def attend(
     kernels: Kernels, work: Work, mask: Mask, sinks: jax.Array | None, options: Options
 ) -> tuple[jax.Array, SoftmaxState]:
     batch, heads, queries, _ = work.logits_shape
-    splits = count_splits(work.k, options.band, options.backend.device.cores * kernels.blocks_per_core)
+    splits = count_splits(work.keys_shape, options.band, options.backend.device.cores * kernels.blocks_per_core)
     needs_table = mask.layout.segment_ids is not None or mask.layout.first_position is not None
 
     def fold(array: jax.Array) -> jax.Array:
@@ -135,6 +135,7 @@ def attend(
         real_streamed=work.real_streamed,
         mask=jax.tree.map(fold, work.mask),
         bias=jax.tree.map(fold, work.bias),
+        pages=work.pages,
         band=options.band,
         queries=queries,
         keys=mask.keys,

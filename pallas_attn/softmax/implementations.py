@@ -51,6 +51,7 @@ def _unlike_cudnn(call: Call) -> Unsupported | None:
     q, k, v, bias, sinks = call.inputs
     band = call.band
     others = {
+        "page_table": call.layout.page_table,
         "kv_lengths": call.layout.kv_lengths,
         "segment_ids": call.layout.segment_ids,
         "mask": call.layout.mask,
@@ -94,6 +95,8 @@ def _mosaic_declines(call: Call, backend: Backend) -> Refusal | None:
     _, k, v, bias, _ = call.inputs
     if bias is not None or call.layout.mask is not None:
         return Unsupported("it takes no dense mask or bias")
+    if call.layout.page_table is not None and (k.shape[1] % 8 or k.shape[3] % 8 or v.shape[3] % 8):
+        return Unsupported("it reads pools in place only if the page size and the head dims are multiples of 8")
     return refusals.of_mosaic(backend, v.dtype, k.shape[3], v.shape[3])
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pallas_attn.core import checks, dispatch
 from pallas_attn.softmax import api, implementations
 from pallas_attn.softmax.algebra import Options
-from pallas_attn.softmax.mask import Band, Layout, SegmentIds
+from pallas_attn.softmax.mask import Band, SegmentIds
 
 
 class _Keywords(TypedDict, total=False):
@@ -102,12 +102,12 @@ def dot_product_attention(
       The output, with the leading axes of `query`, or `(output, residual)`.
     """
     q, k, v = (_with_four_axes(name, x) for name, x in {"query": query, "key": key, "value": value}.items())
-    inputs, mask = api.checked_arrays({"query": q, "key": k, "value": v}, _as_bias(bias), _as_array(mask))
+    inputs, layout = api.checked_arrays({"query": q, "key": k, "value": v}, _as_bias(bias), _as_array(mask))
     batch, queries, _, key_dim = q.shape
     keys = k.shape[1]
     kv_lengths = api.checked_lengths("key_value_seq_lengths", _as_array(key_value_seq_lengths), batch, keys)
     query_lengths = api.checked_lengths("query_seq_lengths", _as_array(query_seq_lengths), batch, queries)
-    layout = Layout(kv_lengths, _padding_as_ids(query_lengths, queries, keys), mask)
+    layout = layout._replace(kv_lengths=kv_lengths, segment_ids=_padding_as_ids(query_lengths, queries, keys))
     left, right = (None, None) if local_window_size is None else _checked_window(local_window_size)
     band = Band(left, 0 if checks.flag("is_causal", is_causal) else right, top_left=True)
     q, scale = _with_static_scale(inputs.q, scale)

@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None
     # Where the first query stands, if these queries and keys are parts of a longer sequence.
     first_position: Int[Array, ""] | None = None
+    page_table: Int[Array, "batch pages"] | None = None  # if k and v are pools: see `paging.py`
 
 
 class VisibleRange(NamedTuple):
@@ -89,7 +90,7 @@ class Mask:
 
     @staticmethod
     def between(q: jax.Array, k: jax.Array, band: Band, layout: Layout) -> "Mask":
-        return Mask(band, layout, q.shape[0], q.shape[1], k.shape[1])
+        return Mask(band, layout, q.shape[0], q.shape[1], count_keys(k, layout.page_table))
 
     @property
     def valid_rows(self) -> Bool[Array, " batch"] | None:
@@ -104,12 +105,24 @@ class Mask:
 
     @property
     def real_keys(self) -> Bool[Array, "batch keys"] | None:
-        """False at padding and past the length, where the arrays may hold anything."""
+        """False at padding and out of reach, where the arrays may hold anything."""
         ids = self.layout.segment_ids
         if self.layout.kv_lengths is None and ids is None:
             return None
-        inside = _count(self.keys) < self._lengths
+        inside = self.overlaps_reach(_count(self.keys), _count(self.keys) + 1)
         return inside if ids is None else inside & (ids.keys != 0)
+
+    @property
+    def reach(self) -> int | None:
+        """With pages and a window, how many of a row's last keys its queries see. Earlier pages may have been freed."""
+        if self.layout.page_table is None or self.band.left is None:
+            return None
+        return min(self.band.left + self.queries, self.keys)
+
+    def overlaps_reach(self, starts: Int[Array, "1 runs"], stops: Int[Array, "1 runs"]) -> Bool[Array, "batch runs"]:
+        """Whether each run of keys has one that lies below the row's length, and within `reach` of it."""
+        inside = starts < self._lengths
+        return inside if self.reach is None else inside & (stops > self._lengths - self.reach)
 
     @property
     def _lengths(self) -> Int[Array, "batch 1"]:
@@ -136,6 +149,11 @@ class Mask:
         start, stop = range_around(facing_query, self.band.right, self.band.left, self.queries, self.real_keys)
         query_ids, key_ids = self.layout.segment_ids or (None, None)
         return VisibleRange(start, stop, key_ids, query_ids)
+
+
+def count_keys(k: Ref, page_table: Ref) -> int:
+    """How many keys a row has room for."""
+    return k.shape[1] * (1 if page_table is None else page_table.shape[1])
 
 
 def is_valid_length(lengths: Int[Array, "*batch"], keys: int) -> Bool[Array, "*batch"]:

@@ -11,6 +11,7 @@ from pallas_attn.core.autodiff import Passes, run_kernels
 from pallas_attn.softmax import decoding, loss_scale
 from pallas_attn.softmax.algebra import Inputs, Logits, Options, SoftmaxState, delta_of
 from pallas_attn.softmax.mask import Layout, Mask
+from pallas_attn.softmax.paging import Pages
 from pallas_attn.softmax.work import Gradients, Kernels, Side, Work
 
 _WIDEST_PAIRED = 128  # the head dim up to which the registers hold the sums of both dk and dv
@@ -34,6 +35,7 @@ def _for_queries(queries: Side, inputs: Inputs, mask: Mask) -> Work:
         real_streamed=mask.real_keys if is_packed else None,
         mask=mask.layout.mask,
         bias=inputs.bias,
+        pages=None if mask.layout.page_table is None else Pages(mask.layout.page_table, mask.reach),
     )
 
 
@@ -65,6 +67,11 @@ def forward(kernels: Kernels, inputs: Inputs, layout: Layout, options: Options) 
 def backward(
     kernels: Kernels, inputs: Inputs, layout: Layout, residuals: Residuals, cotangents: Outputs, options: Options
 ) -> Inputs:
+    if layout.page_table is not None:
+        raise NotImplementedError(
+            f"The {options.backend.name!r} kernels have no gradient with page_table; "
+            "pass implementation='xla', or train on keys that are not in pages"
+        )
     q, k, v, bias, sinks = inputs
     out, state = residuals
     d_out, d_lse = cotangents

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core.arrays import keep
+from pallas_attn.softmax import paging
 from pallas_attn.softmax.algebra import Inputs, Options
 from pallas_attn.softmax.mask import Layout, Mask
 
@@ -20,6 +21,8 @@ def run(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Array, ja
     q, k, v, bias, sinks = jax.tree.map(lambda array: array.astype(jnp.float32), inputs)
     batch, queries, heads, _ = q.shape
     mask = Mask.between(q, k, options.band, layout)
+    if layout.page_table is not None:
+        k, v = (paging.gather(pool, layout.page_table) for pool in (k, v))
     q = keep(mask.real_queries, q)
     k, v = (jnp.repeat(keep(mask.real_keys, x), heads // x.shape[2], 2) for x in (k, v))
 

@@ -16,7 +16,8 @@ from jax import lax
 from pallas_attn.core.arrays import ceil_div, resize, round_up, unravel
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import Logits, Options, SoftmaxState, Statistics
-from pallas_attn.softmax.mask import Span, VisibleRange, is_valid_length, spans
+from pallas_attn.softmax.mask import Span, VisibleRange, count_keys, is_valid_length, spans
+from pallas_attn.softmax.paging import Pages
 
 _HEADS_TOGETHER = 8
 
@@ -69,6 +70,7 @@ class Work:
     real_streamed: Ref = None
     mask: Ref = None  # the dense mask and the bias have queries in their rows, whichever side is resident
     bias: Ref = None
+    pages: Pages | None = None  # if the streamed keys and values are pools, in the forward pass
     statistics: Statistics | None = None  # [batch, heads, queries], in the backward pass
     loss_scales: Ref = None  # [batch, key_heads], in the backward pass of float16
     keys_are_resident: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -80,6 +82,14 @@ class Work:
     @property
     def k(self) -> Ref:
         return (self.resident if self.keys_are_resident else self.streamed).q_or_k
+
+    @property
+    def keys_shape(self) -> tuple[int, int, int, int]:
+        """[batch, keys, key_heads, K], even if k is a pool."""
+        batch, keys, key_heads, key_dim = self.k.shape
+        if self.pages is None:
+            return batch, keys, key_heads, key_dim
+        return self.pages.table.shape[0], count_keys(self.k, self.pages.table), key_heads, key_dim
 
     @property
     def is_backward(self) -> bool:
@@ -97,7 +107,7 @@ class Work:
     @property
     def logits_shape(self) -> tuple[int, int, int, int]:
         batch, queries, heads, _ = self.q.shape
-        return batch, heads, queries, self.k.shape[1]
+        return batch, heads, queries, self.keys_shape[1]
 
     @property
     def group(self) -> int:

@@ -18,8 +18,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from pallas_attn.core.arrays import Tree, keep, reciprocal
 from pallas_attn.core.matmul import Matmul, float32_matmul
+from pallas_attn.gpu.refs import Ref
+from pallas_attn.softmax import paging
 from pallas_attn.softmax.algebra import Inputs, Logits, Options, SoftmaxState, spread
-from pallas_attn.softmax.mask import Layout, Mask, VisibleRange, spans
+from pallas_attn.softmax.mask import Layout, Mask, VisibleRange, count_keys, spans
 from pallas_attn.softmax.tile_loops import Axes, Grid, Place, Tiling, fold_over_tiles, sum_over_tiles
 
 
@@ -27,8 +29,8 @@ class _Floats(NamedTuple):
     """The operands that have derivatives."""
 
     q: jax.Array  # [batch, heads, queries, K]
-    k: jax.Array  # [batch, keys, key_heads, K], as a cache holds it
-    v: jax.Array
+    k: Ref  # [batch, keys, key_heads, K] as a cache holds it, or a pool
+    v: Ref
     bias: jax.Array | None
 
 
@@ -45,7 +47,7 @@ _Result = TypeVar("_Result")
 _ROWS, _VECTOR = Axes(queries=-2), Axes(queries=-1)
 
 
-def _grid(operands: _Operands, *result_axes: Axes) -> Grid:
+def _grid(operands: _Operands, keys: int, *result_axes: Axes) -> Grid:
     floats, constants = operands
 
     def like_logits(array: jax.Array | None) -> list[Axes]:
@@ -56,14 +58,20 @@ def _grid(operands: _Operands, *result_axes: Axes) -> Grid:
     visible = jax.tree.leaves(constants.visible.map(lambda _: _VECTOR, lambda _: Axes(keys=-1)))
     axes = (
         _ROWS,
-        Axes(keys=-3),
-        Axes(keys=-3),
+        *(Axes(keys=-3) for array in (floats.k, floats.v) if array is not None),
         *like_logits(floats.bias),
         *visible,
         *like_logits(constants.mask),
         _VECTOR,
     )
-    return Grid(Tiling(floats.q.shape[2]), Tiling(floats.k.shape[1]), axes, result_axes)
+    return Grid(Tiling(floats.q.shape[2]), Tiling(keys), axes, result_axes)
+
+
+def _from_pools(floats: _Floats, pools: _Floats, table: jax.Array, keys: jax.Array | None = None) -> _Floats:
+    """`floats` with these keys of each row and their values, in float32."""
+    k, v, keys = lax.optimization_barrier((pools.k, pools.v, keys))  # see `tile_loops._cut`
+    k, v = (paging.gather(pool, table, keys).astype(jnp.float32) for pool in (k, v))
+    return floats._replace(k=k, v=v)
 
 
 def _each_head(
@@ -101,29 +109,39 @@ def _each_head(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _online_softmax(logits: Logits, dot: Matmul, spans: jax.Array, floats: _Floats, constants: _Constants) -> _Sums:
+def _online_softmax(
+    logits: Logits, dot: Matmul, spans: jax.Array, table: jax.Array | None, floats: _Floats, constants: _Constants
+) -> _Sums:
     def step(scores: jax.Array, v: jax.Array, sums: _Sums) -> _Sums:
         weighted, state = sums
         weights, rescale, state = logits.online_softmax(scores, state)
         # O = O * rescale + P V
         return weighted * spread(rescale, weighted) + dot(weights, v), state
 
+    def update(place: Place, tiles: _Operands, sums: _Sums) -> _Sums:
+        float_tiles, constant_tiles = tiles
+        if table is not None:
+            float_tiles = _from_pools(float_tiles, floats, table, place.keys)
+        return _each_head(step, logits, dot, place, (float_tiles, constant_tiles), sums)
+
     row_max = constants.row_max
     start = jnp.zeros((*row_max.shape, floats.v.shape[3]), jnp.float32), SoftmaxState(row_max, jnp.zeros_like(row_max))
-    grid = _grid((floats, constants), _ROWS, _VECTOR, _VECTOR)
-    return fold_over_tiles(functools.partial(_each_head, step, logits, dot), grid, spans, (floats, constants), start)
+    # The loop cuts no tiles from a pool: `update` gathers them.
+    operands = floats if table is None else floats._replace(k=None, v=None), constants
+    grid = _grid(operands, count_keys(floats.k, table), _ROWS, _VECTOR, _VECTOR)
+    return fold_over_tiles(update, grid, spans, operands, start)
 
 
 @functools.partial(_online_softmax.defjvp, symbolic_zeros=True)
 def _online_softmax_jvp(
     logits: Logits,
     dot: Matmul,
-    primals: tuple[jax.Array, _Floats, _Constants],
-    tangents: tuple[object, _Floats, object],
+    primals: tuple[jax.Array, jax.Array | None, _Floats, _Constants],
+    tangents: tuple[object, object, _Floats, object],
 ) -> tuple[_Sums, _Sums]:
-    spans, floats, constants = primals
-    _, float_tangents, _ = tangents
-    weighted, state = _online_softmax(logits, dot, spans, floats, constants)
+    spans, table, floats, constants = primals
+    _, _, float_tangents, _ = tangents
+    weighted, state = _online_softmax(logits, dot, spans, table, floats, constants)
     constants = constants._replace(row_max=lax.stop_gradient(state.row_max))
 
     def step(scores: jax.Array, v: jax.Array, row_max: jax.Array) -> list[jax.Array]:
@@ -137,9 +155,12 @@ def _online_softmax_jvp(
         return _each_head(step, logits, dot, place, tiles, constant_tiles.row_max)
 
     def sums(moving: dict[str, jax.Array]) -> list[jax.Array]:
-        operands = floats._replace(**moving), constants
+        current = floats._replace(**moving)
+        if table is not None:  # only derivatives copy the rows out, in float32 so that shared pages sum in it
+            current = _from_pools(current, jax.tree.map(lambda array: array.astype(jnp.float32), current), table)
+        operands = current, constants
         shapes = weighted.shape, state.row_sum.shape
-        return sum_over_tiles(term, _grid(operands, _ROWS, _VECTOR), spans, operands, shapes)
+        return sum_over_tiles(term, _grid(operands, current.k.shape[1], _ROWS, _VECTOR), spans, operands, shapes)
 
     moving = {name: x for name, x in float_tangents._asdict().items() if not isinstance(x, SymbolicZero | None)}
     _, (d_weighted, d_row_sum) = jax.jvp(sums, ({name: getattr(floats, name) for name in moving},), (moving,))
@@ -158,6 +179,7 @@ def run(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Array, ja
         logits,
         float32_matmul(options.backend, q.dtype),
         spans(visible, Tiling(queries).size, Tiling(mask.keys).size),
+        layout.page_table,
         _Floats(q.swapaxes(1, 2), k, v, bias),
         _Constants(visible, layout.mask, jnp.broadcast_to(initial.row_max, (batch, heads, queries))),
     )

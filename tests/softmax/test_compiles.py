@@ -9,6 +9,7 @@ from tests.support.compiling import (
     TARGETS,
     assert_mosaic_compiles_cleanly,
     compile_for,
+    compile_for_hopper,
     launches_in,
     needs_mosaic,
     with_gradients,
@@ -86,6 +87,20 @@ def test_mosaic_decoding_copies_no_cache(capfd, monkeypatch):
     compiled = assert_mosaic_compiles_cleanly(capfd, monkeypatch, *program)
     assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**23
     assert len(launches_in(compiled)) == 2
+
+
+@pytest.mark.parametrize("implementation", [pytest.param("mosaic", marks=needs_mosaic), "triton"])
+@pytest.mark.parametrize(("queries", "page_size", "key_dim"), [(1, 16, 128), (300, 48, 80)])
+def test_pools_are_read_in_place(capfd, monkeypatch, implementation, queries, page_size, key_dim):
+    pool = shapes(8192, 1, page_size, 8, 2, key_dim)["k"]
+    inputs = {"q": shapes(4, queries, 1, 8, 2, key_dim)["q"], "k": pool, "v": pool}
+    inputs |= {"page_table": jax.ShapeDtypeStruct((4, 512), "int32"), "kv_lengths": jax.ShapeDtypeStruct((4,), "int32")}
+
+    def run(inputs):
+        return pa.flash_attention(**inputs, causal=True, window=4096, implementation=implementation)
+
+    compiled = compile_for_hopper(capfd, monkeypatch, implementation, run, inputs)
+    assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**21
 
 
 @needs_mosaic

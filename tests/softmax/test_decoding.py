@@ -17,7 +17,7 @@ attention = pa.flash_attention
 @tiled_implementations
 def test_splits_of_a_cache_with_dead_slots(implementation):
     inputs, lengths = problem(3, 800, batch=2, heads=4) | {"sinks": Draw().normal(4)}, np.int32([700, 2])
-    assert decoding.count_splits(inputs["k"], Band(), blocks=132) == 3
+    assert decoding.count_splits(inputs["k"].shape, Band(), blocks=132) == 3
     options = {"causal": True, "window": 600, "kv_lengths": lengths, "return_lse": True}
     want = attention(**widened(inputs), **options, implementation="reference")
     for name in "kv":
@@ -89,6 +89,6 @@ def test_growing_lengths_compile_once(implementation, caplog):
 
 
 def test_the_splits_follow_the_window_and_not_the_capacity():
-    cache = shapes(1, 1, 131072, 16, 2, 256)["k"]
+    cache = shapes(1, 1, 131072, 16, 2, 256)["k"].shape
     assert decoding.count_splits(cache, Band(None, 0), blocks=132) == 66
     assert decoding.count_splits(cache, Band(1023, 0), blocks=132) == 16

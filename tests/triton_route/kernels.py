@@ -158,6 +158,7 @@ STATEMENTS = {
     "a masked flag": Case(_flags, (PLACES,), _shaped(4, dtype="bool"), grid=(4,)),
     "a stride": of_refs(lambda x: x[pl.ds(1, 16, 3), :], TALL, shape=(16, 16)),
     "vectors of indices": of_refs(lambda x, at: x[:2, at[...], at[...] + 1, :], CUBE, PLACES, shape=(2, 4, 8)),
+    "a tile of indices": of_refs(lambda x, at: x[at[...][:, None], 1, 2, at[:2][None]], CUBE, PLACES, shape=(4, 2)),
     "a vector and a scalar apart": of_refs(lambda x, at: x[at[...], :2, at[2], :], CUBE, PLACES, shape=(4, 2, 8)),
 }
 CASES = EXPRESSIONS | STATEMENTS

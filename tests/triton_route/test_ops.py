@@ -11,6 +11,8 @@ from pallas_attn.gpu.triton import compilers, jax_triton
 from pallas_attn.testing import sizes
 from tests.delta.problems import problem as delta_problem
 from tests.delta.problems import with_channel_gates
+from tests.softmax.problems import assert_matches_rows
+from tests.softmax.problems import problem as softmax_problem
 from tests.support.compiling import (
     assemble_for,
     assemble_on_own_back_end,
@@ -62,6 +64,12 @@ def test_the_printed_kernels_match_the_reference(name, printed_kernels_run):
 def test_the_printed_kernels_of_a_gate_for_each_channel(printed_kernels_run):
     inputs = with_channel_gates(delta_problem(40, key_dim=16, value_dim=16, dtype="float32"))
     assert_matches("jax_triton", pa.gated_delta_rule, inputs, segment_ids=ids_from([(1, 9), (0, 2), (2, 29)]))
+
+
+@needs_jax_triton
+def test_the_printed_kernels_read_pages(printed_kernels_run):
+    inputs = softmax_problem(2, 144, batch=2, key_dim=24, dtype="float32")
+    assert_matches_rows("jax_triton", inputs, [140, 20], 16, window=120)
 
 
 @pytest.mark.compiles

@@ -169,7 +169,9 @@ REFUSED = {
     "a while_loop; use": _loop(lambda c: c[0] < c[1], lambda c: (c[0] + 1, c[1] - 1, c[2] + 1)),
     "a swap whose result is used": Case(_swap, (X,), jax.ShapeDtypeStruct(X.shape, X.dtype)),
     "a ref under Reshape": of_refs(lambda x: x.reshape(32, 16)[...], X, shape=(32, 16)),
-    "indices of more than one axis": of_refs(lambda x, at: x[at[...], :], X, PLACES.reshape(2, 2), shape=(2, 2, 32)),
+    "indices of more than one axis beside a slice": of_refs(
+        lambda x, at: x[at[...], :], X, PLACES.reshape(2, 2), shape=(2, 2, 32)
+    ),
 }
 
 

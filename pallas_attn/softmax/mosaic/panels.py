@@ -35,6 +35,13 @@ def load(tile: tma.Tile, panels: Panels, barrier: Ref) -> None:
         piece.load(panel, barrier)
 
 
+def load_runs(runs: list[tma.Tile], panels: Panels, barrier: Ref) -> None:
+    """Loads runs of equally many tokens below each other. Arrives on the barrier once for each run and panel."""
+    rows = tma.tiled(panels[0]).shape[0] // len(runs)
+    for index, run in enumerate(runs):
+        load(run, panels if len(runs) == 1 else [panel.at[block(index, rows)] for panel in panels], barrier)
+
+
 def store(tile: tma.Tile, panels: Panels) -> None:
     for piece, panel in _pieces(tile, panels):
         piece.store(panel)

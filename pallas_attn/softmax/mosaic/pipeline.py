@@ -8,6 +8,7 @@ The producer clears the padding in a tile before any consumer sees it.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -23,7 +24,7 @@ from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import PER_ROW, TILE, WIDTH, block
 from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
-from pallas_attn.gpu.refs import Ref
+from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import SoftmaxState
 from pallas_attn.softmax.mosaic import panels
 from pallas_attn.softmax.mosaic.panels import Panels
@@ -86,6 +87,26 @@ class Block:
     def streamed_tile(self, step: jax.Array) -> jax.Array:
         return self.span.start + (step if self.work.streamed_heads == 1 else lax.rem(step, self.tiles))
 
+    def real_range(self) -> tuple[Index, jax.Array]:
+        """The streamed tokens that are not padding, in a call that has lengths and is not packed."""
+        length = self.work.streamed_lengths[self.row]
+        pages = self.work.pages
+        return 0 if pages is None or pages.reach is None else length - pages.reach, length
+
+
+def _run_length(work: Work, columns: int) -> int:
+    """How many tokens of a streamed tile are sure to follow each other in memory. Each such run takes one copy."""
+    return columns if work.pages is None else math.gcd(work.k.shape[1], columns)
+
+
+def _locate_runs(job: Block, tile: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+    """Where each run of a streamed tile starts, along the first two axes of the streamed arrays."""
+    first = tile * job.columns
+    if job.work.pages is None:
+        return [(job.row, first)]
+    starts = range(0, job.columns, _run_length(job.work, job.columns))
+    return [job.work.pages.locate(job.work.k, job.row, first + start) for start in starts]
+
 
 def _clear_padding(job: Block, slot: Panels, tile: jax.Array) -> None:
     """Padding may hold NaN, which wgmma would spread even at a weight of 0."""
@@ -97,13 +118,14 @@ def _clear_padding(job: Block, slot: Panels, tile: jax.Array) -> None:
                 is_real = idioms.per_row(job.work.real_streamed.at[job.row, tokens]) > 0
             else:
                 rows, _ = idioms.indices()
-                is_real = rows < job.work.streamed_lengths[job.row] - tokens.start
+                start, stop = job.real_range()
+                is_real = (rows >= start - tokens.start) & (rows < stop - tokens.start)
             view = strip.at[block(part)]
             values = plgpu.load(view, layout=TILE)
             view[...] = jnp.where(is_real, values, jnp.zeros_like(values))
 
 
-def _fetch(job: Block, ring: Ring[Panels], source: tma.Tile, step: jax.Array, with_padding: Ref) -> None:
+def _fetch(job: Block, ring: Ring[Panels], runs: list[tma.Tile], step: jax.Array, with_padding: Ref) -> None:
     """Fills the step's slot, once the consumers have released it. Given a barrier for that, it clears any padding."""
     ring.wait_for_release(step - ring.depth)
     slot = ring.at(step)
@@ -111,14 +133,14 @@ def _fetch(job: Block, ring: Ring[Panels], source: tma.Tile, step: jax.Array, wi
     tile = job.streamed_tile(step)
 
     def fetch() -> None:
-        panels.load(source, slot, loaded)
+        panels.load_runs(runs, slot, loaded)
 
     def fetch_and_clear() -> None:
-        panels.load(source, slot, with_padding)
+        panels.load_runs(runs, slot, with_padding)
         plgpu.barrier_wait(with_padding)
         _clear_padding(job, slot, tile)
         plgpu.commit_smem()
-        for _ in slot:
+        for _ in range(len(slot) * len(runs)):
             plgpu.barrier_arrive(loaded)
 
     if with_padding is None:
@@ -126,7 +148,8 @@ def _fetch(job: Block, ring: Ring[Panels], source: tma.Tile, step: jax.Array, wi
     elif job.operands.has_padding is not None:
         lax.cond(job.operands.has_padding[job.row, tile] != 0, fetch_and_clear, fetch)
     else:
-        lax.cond(job.work.streamed_lengths[job.row] < (tile + 1) * job.columns, fetch_and_clear, fetch)
+        start, stop = job.real_range()
+        lax.cond((start > tile * job.columns) | (stop < (tile + 1) * job.columns), fetch_and_clear, fetch)
 
 
 def _produce(job: Block) -> None:
@@ -136,9 +159,10 @@ def _produce(job: Block) -> None:
     def _(step: jax.Array) -> None:
         tile = job.streamed_tile(step)
         _, head = job.work.heads_of(job.head, lax.div(step, job.tiles))
+        starts = _locate_runs(job, tile)
         streams = zip((rings.q_or_k, rings.do_or_v), job.work.streamed, job.buffers.loaded_with_padding, strict=True)
         for ring, array, with_padding in streams:
-            _fetch(job, ring, tma.Tile(array, job.row, tile * job.columns, head), step, with_padding)
+            _fetch(job, ring, [tma.Tile(array, row, token, head) for row, token in starts], step, with_padding)
         if rings.statistics is not None:
             rings.statistics.wait_for_release(step - rings.statistics.depth)
             statistics = job.operands.streamed_statistics.at[job.row, head, tile]
@@ -222,13 +246,14 @@ def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) 
     work = operands.work
     resident = jax.tree.map(lambda array: panels.allocate(array, consumers, WIDTH), work.resident)
     has_padding = work.real_streamed is not None or work.streamed_lengths is not None
+    runs = columns // _run_length(work, columns)
 
     def ring_for(array: Ref, depth: int) -> Ring[Panels]:
         slots = panels.allocate(array, depth, columns)
-        return ring_of(slots, copies=len(slots), consumers=consumers)
+        return ring_of(slots, copies=len(slots) * runs, consumers=consumers)
 
     def barrier_for(ring: Ring[Panels], *, clears: bool) -> Ref:
-        return plgpu.Barrier(num_arrivals=len(ring.slots)) if has_padding and clears else None
+        return plgpu.Barrier(num_arrivals=len(ring.slots) * runs) if has_padding and clears else None
 
     for first_depth, second_depth in [(4, 4), (3, 3), (2, 2)] + ([(2, 1)] if work.is_backward else []):
         first = ring_for(work.streamed.q_or_k, first_depth)

@@ -29,16 +29,30 @@ class Operands(NamedTuple):
         return Operands(padded, work.spans(config.resident, config.streamed))
 
 
+def _tile_mask(ref: Ref, valid: jax.Array | None) -> jax.Array | None:
+    width = power_of_two(ref.shape[3])
+    mask = None if valid is None else valid[:, None]
+    if width == ref.shape[3]:
+        return mask
+    exists = lax.iota(jnp.int32, width)[None] < ref.shape[3]
+    return exists if mask is None else mask & exists
+
+
 def _head_view(
     ref: Ref, row: jax.Array, tokens: pl.Slice, head: jax.Array, valid: jax.Array | None
 ) -> tuple[Ref, jax.Array | None]:
     """A tile of one head, as wide as a power of two, and the mask of its entries that exist and are valid."""
-    width = power_of_two(ref.shape[3])
-    mask = None if valid is None else valid[:, None]
-    if width != ref.shape[3]:
-        exists = lax.iota(jnp.int32, width)[None] < ref.shape[3]
-        mask = exists if mask is None else mask & exists
-    return ref.at[row, tokens, head, pl.ds(0 * row, width)], mask  # Pallas refuses a static slice past the end
+    columns = pl.ds(0 * row, power_of_two(ref.shape[3]))  # Pallas refuses a static slice past the end
+    return ref.at[row, tokens, head, columns], _tile_mask(ref, valid)
+
+
+def _pool_view(
+    pool: Ref, pages: jax.Array, offsets: jax.Array, head: jax.Array, valid: jax.Array | None
+) -> tuple[Ref, jax.Array | None]:
+    """`_head_view` for tokens that each have a page and an offset."""
+    # The interpreter's masked load takes no slice beside vectors of indices.
+    columns = lax.iota(jnp.int32, power_of_two(pool.shape[3]))[None]
+    return pool.at[pages[:, None], offsets[:, None], head, columns], _tile_mask(pool, valid)
 
 
 def logits_view(ref: Ref, row: jax.Array, head: jax.Array, queries: pl.Slice, keys: pl.Slice) -> tuple[Ref, jax.Array]:
@@ -70,7 +84,9 @@ class Program:
             place, read=lambda ref: ref[place.row, self.tokens], indices=lambda: idioms.count(self.tokens)
         )
         self.span = self.work.span_at(place, operands.spans, config.streamed)
-        self.last_stop = keep(self.visible.start < self.visible.stop, self.visible.stop, 0).max()
+        sees = self.visible.start < self.visible.stop
+        self.last_stop = keep(sees, self.visible.stop, 0).max()
+        self.first_start = jnp.where(sees, self.visible.start, self.last_stop).min()
 
     def load_resident(self) -> Side:
         row, head = self.place.resident_at
@@ -93,7 +109,13 @@ class Program:
         valid = idioms.inside(tokens, self.last_stop) if is_partial else None
         if valid is not None and self.visible.streamed_ids is not None:
             valid &= self.visible.streamed_ids[self.row, tokens] != 0
-        return Side(*(_load(*_head_view(ref, self.row, tokens, head, valid)) for ref in self.work.streamed))
+        if self.work.pages is None:
+            return Side(*(_load(*_head_view(ref, self.row, tokens, head, valid)) for ref in self.work.streamed))
+        keys = idioms.count(tokens)
+        if valid is not None:  # pages behind the window may have been freed
+            valid &= keys >= self.first_start
+        pages, offsets = self.work.pages.locate(self.work.k, self.row, keys)
+        return Side(*(_load(*_pool_view(pool, pages, offsets, head, valid)) for pool in self.work.streamed))
 
     def _load_like_scores(self, ref: Ref, head: jax.Array, tokens: pl.Slice) -> jax.Array | None:
         if ref is None:

@@ -121,7 +121,7 @@ class _Printer:
 
     def _load(self, view: View, mask: Value | None = None, other: Value | None = None) -> list[Value]:
         tile = self.source.let(f"tl.load({view.pointers()}, {mask}, {other})", view.shape)
-        if self.kernel.reloads_transposed and view.is_read_only and len(view.shape) == 2:
+        if self.kernel.reloads_transposed and view.can_reload and len(view.shape) == 2:
             self.loads[tile] = _Load(view, mask, other, self.source.depth)
         return [tile]
 

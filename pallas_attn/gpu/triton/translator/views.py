@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_attn.gpu.triton.translator.source import Value, along, cannot_print
@@ -31,12 +32,12 @@ class View:
     pointer: str  # to its first entry
     axes: tuple[_Axis, ...]
     is_huge: bool  # whether the array's offsets need 64 bits
-    is_read_only: bool
+    can_reload: bool  # whether a load may be repeated, transposed
 
     @staticmethod
     def whole(pointer: str, shape: Sequence[int], *, is_read_only: bool) -> "View":
         axes = tuple(_Axis(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape))
-        return View(pointer, axes, is_huge=math.prod(shape) >= 2**31, is_read_only=is_read_only)
+        return View(pointer, axes, is_huge=math.prod(shape) >= 2**31, can_reload=is_read_only)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,6 +67,10 @@ class View:
                 vectors.append((index, axis.stride))
             else:
                 pointer += f" + {self._offset(index, axis.stride)}"
+        if any(len(vector.shape) > 1 for vector, _ in vectors):
+            if axes:
+                raise cannot_print("indices of more than one axis beside a slice")
+            return self._at_each(pointer, vectors)
         if vectors:
             dropped = [place for place, index in enumerate(indices) if not isinstance(index, pl.Slice)]
             are_adjacent = dropped[-1] - dropped[0] == len(dropped) - 1
@@ -73,11 +78,15 @@ class View:
         return dataclasses.replace(self, pointer=pointer, axes=tuple(axes))
 
     def _gathered(self, vectors: list[tuple[Value, int]]) -> _Axis:
-        shapes = [vector.shape for vector, _ in vectors]
-        if any(len(shape) > 1 for shape in shapes):
-            raise cannot_print(f"indices of more than one axis, here of the shapes {shapes}")
         offsets = " + ".join(self._offset(vector, stride) for vector, stride in vectors)
-        return _Axis(max(shapes)[0], stride=1, gathered=f"({offsets})")
+        return _Axis(max(vector.shape for vector, _ in vectors)[0], stride=1, gathered=f"({offsets})")
+
+    def _at_each(self, pointer: str, tiles: list[tuple[Value, int]]) -> "View":
+        """A view in which each entry has its own indices. The pointer is then a tile, and the axes add nothing."""
+        offsets = " + ".join(self._offset(tile, stride) for tile, stride in tiles)
+        shape = np.broadcast_shapes(*(tile.shape for tile, _ in tiles))
+        axes = tuple(_Axis(size, stride=0, gathered=f"tl.arange(0, {size})") for size in shape)
+        return dataclasses.replace(self, pointer=f"{pointer} + ({offsets})", axes=axes, can_reload=False)
 
     def indexed(self, indexers: Sequence[Indexer]) -> "View":
         view = self
