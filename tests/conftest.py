@@ -22,6 +22,7 @@ import pytest
 # own errors must come first: test_types.py checks those.
 _SHAPED = [f"{op}.algebra" for op in ("conv", "delta", "delta_states", "delta_step", "linear", "softmax")]
 _SHAPED += ["chunked.decay", "chunked.levels", "delta.channels.algebra", "linear.channels.algebra", "softmax.mask"]
+_SHAPED += ["chunked.ut_transform"]
 jaxtyping.install_import_hook([f"pallas_attn.{name}" for name in _SHAPED], "beartype.beartype")
 
 import pallas_attn  # noqa: F401  (it sizes XLA's thread pool, so it comes before any device is used)

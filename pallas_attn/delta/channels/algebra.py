@@ -24,9 +24,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_attn.chunked.levels import Decays, Level, SpanSums, level_count
+from pallas_attn.chunked.ut_transform import dithered, invert_unit_lower
 from pallas_attn.core.arrays import indices, keep
 from pallas_attn.core.matmul import Matmul
-from pallas_attn.delta.algebra import dithered, invert_unit_lower
 
 
 class Tokens(NamedTuple):

@@ -15,11 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_attn.chunked.decay import FLOOR
+from pallas_attn.chunked.mosaic import inverse
 from pallas_attn.chunked.mosaic.decay import Decay, Packing, hidden_as_zero, summed_log2
 from pallas_attn.chunked.packing import CHUNK
+from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
 from pallas_attn.core.arrays import ceil_div, resize, round_up, unravel
-from pallas_attn.delta.algebra import L2NORM_EPSILON, Options, dithered
-from pallas_attn.delta.mosaic import inverse
+from pallas_attn.delta.algebra import Options
 from pallas_attn.delta.mosaic.chunk_scales import Scale, count_scales
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, transposed

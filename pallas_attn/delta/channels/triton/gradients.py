@@ -9,8 +9,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.triton import Chunk
+from pallas_attn.chunked.ut_transform import beta_gradient
 from pallas_attn.core.arrays import keep, shape_of, sum_groups
-from pallas_attn.delta.algebra import Gradients, beta_gradient
+from pallas_attn.delta.algebra import Gradients
 from pallas_attn.delta.channels import algebra
 from pallas_attn.delta.channels.algebra import PairGradients, StateProducts
 from pallas_attn.delta.channels.triton.config import Config

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.chunked.mosaic.decay import Decay, Packing, visible, zero_padding
 from pallas_attn.chunked.packing import CHUNK
-from pallas_attn.delta.algebra import beta_gradient
+from pallas_attn.chunked.ut_transform import beta_gradient
 from pallas_attn.delta.mosaic.chunk_scales import Scale
 from pallas_attn.delta.mosaic.gradients.schedule import Arrays, Buffers, Head, Job, Results, Schedule, Shares, Slices
 from pallas_attn.gpu.mosaic import idioms

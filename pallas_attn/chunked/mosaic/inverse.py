@@ -1,4 +1,4 @@
-"""`algebra.invert_unit_lower` on one warpgroup. Its operands are float16: bfloat16 would double the output's error.
+"""`ut_transform.invert_unit_lower` on one warpgroup, in float16: bfloat16 would double the output's error.
 
 A warp holds 16 rows of a tile, so a chunk is 4 x 4 blocks of 16 x 16. The first four levels stay within the diagonal
 blocks, and run on those alone, stacked as one 64 x 16 tile. The other products leave out the blocks that are 0.
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.chunked.packing import CHUNK
-from pallas_attn.delta.algebra import off_diagonal_blocks
+from pallas_attn.chunked.ut_transform import off_diagonal_blocks
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.refs import Ref
 
