@@ -3,8 +3,8 @@
 A group's query heads become rows of one tile, so that they share one read of their keys. The keys that a row of the
 batch sees are shared evenly among the splits, which run side by side and are merged.
 
-A short cache is read in the time of a few launches, so there are only two. Unless documents are packed, the first
-kernel finds what is visible from the row's length, and reads no table. The second merges, which takes XLA up to four.
+A short cache is read in the time of a few launches, so there are only two. The second merges, which would take XLA
+up to four.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from jax import lax
 from pallas_attn.core.arrays import ceil_div, chunked, unravel
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import Options, SoftmaxState
-from pallas_attn.softmax.mask import Band, Mask, Span, VisibleRange, range_around, spans
+from pallas_attn.softmax.mask import Band, Mask, Span, VisibleRange, spans
 from pallas_attn.softmax.work import Kernels, Place, Side, Splits, Work
 
 MOST_ROWS = 64
@@ -46,10 +46,11 @@ class _Decoding(Work):
     All of a row's queries share one span.
     """
 
-    band: Band = dataclasses.field(metadata={"static": True})
-    queries: int = dataclasses.field(metadata={"static": True})
-    keys: int = dataclasses.field(metadata={"static": True})  # for Mosaic's interpreter, k is padded past them
     splits: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def queries(self) -> int:
+        return self.geometry.resident
 
     @property
     def group(self) -> int:
@@ -71,28 +72,16 @@ class _Decoding(Work):
         zero = 0 * row  # the interpreter's masked accesses take no Python int
         return Place(row, head, tile, (folded, zero), (split * (batch * key_heads) + folded, zero), split)
 
-    def _range_of(
-        self, place: Place, query: jax.Array, is_real: jax.Array | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        lengths = self.streamed_lengths
-        length = self.keys if lengths is None else jnp.clip(lengths[place.row], 0, self.keys)
-        position = query if self.band.top_left else query + (length - self.queries)
-        return range_around(position, self.band.left, self.band.right, length, is_real)
+    @property
+    def has_static_spans(self) -> bool:
+        return False  # the splits already fill the GPU evenly
 
     def spans(self, resident_tile: int, streamed_tile: int) -> jax.Array | None:
         return None if self.visible is None else spans(self.visible, self.queries, streamed_tile)
 
-    def span_at(self, place: Place, table: Ref, streamed_tile: int) -> Span:
+    def span_at(self, place: Place, table: Ref, resident_tile: int, streamed_tile: int) -> Span:
         """The split's share of the span. An empty one is all zeros."""
-        if table is not None:
-            whole = super().span_at(place._replace(tile=0 * place.tile), table, streamed_tile)
-        else:
-            first_start, first_stop = self._range_of(place, 0 * place.row)
-            last_start, last_stop = self._range_of(place, 0 * place.row + (self.queries - 1))
-            start = lax.div(first_start, streamed_tile)
-            stop = lax.div(last_stop + (streamed_tile - 1), streamed_tile)
-            full_start = lax.div(last_start + (streamed_tile - 1), streamed_tile)
-            whole = Span(start, full_start, jnp.maximum(lax.div(first_stop, streamed_tile), full_start), stop)
+        whole = super().span_at(place._replace(tile=0 * place.tile), table, self.queries, streamed_tile)
         size = lax.div(whole.stop - whole.start + (self.splits - 1), self.splits)
         first = whole.start + size * place.split
         return Span(*(jnp.where(first < whole.stop, jnp.clip(edge, first, first + size), 0) for edge in whole))
@@ -103,7 +92,8 @@ class _Decoding(Work):
         if self.visible is not None:
             return self.visible.map(read)
         rows = indices()
-        start, stop = self._range_of(place, lax.rem(rows, self.queries), is_real=rows < self.resident_tokens)
+        is_real = rows < self.resident_tokens
+        start, stop = self.geometry.range_of(lax.rem(rows, self.queries), self.length_at(place), is_real)
         return VisibleRange(start, stop, None, None)
 
     def in_tiles(self, resident_tile: int, streamed_tile: int) -> "_Decoding":
@@ -118,7 +108,6 @@ def attend(
 ) -> tuple[jax.Array, SoftmaxState]:
     batch, heads, queries, _ = work.logits_shape
     splits = count_splits(work.keys_shape, options.band, options.backend.device.cores * kernels.blocks_per_core)
-    needs_table = mask.layout.segment_ids is not None or mask.layout.first_position is not None
 
     def fold(array: jax.Array) -> jax.Array:
         """[batch, heads, queries, ...] -> [batch, key_heads, group * queries, ...]"""
@@ -130,15 +119,13 @@ def attend(
     folded = _Decoding(
         resident=Side(lax.collapse(fold(work.q.swapaxes(1, 2)), 0, 2)[:, :, None]),
         streamed=work.streamed,
-        visible=work.visible if needs_table else None,
+        geometry=work.geometry,
+        visible=work.visible,
         streamed_lengths=work.streamed_lengths,
         real_streamed=work.real_streamed,
         mask=jax.tree.map(fold, work.mask),
         bias=jax.tree.map(fold, work.bias),
         pages=work.pages,
-        band=options.band,
-        queries=queries,
-        keys=mask.keys,
         splits=splits,
     )
     outs, states = kernels.attend(folded, None, options)

@@ -2,7 +2,7 @@
 
 A kernel keeps a tile of one side's tokens resident, and streams the other side's past it. Causality, windows and
 lengths leave each resident token one range of the streamed tokens, and packing keeps the equal ids within it. Kernels
-read those ranges as data, so they know nothing of the options that made them.
+are given those ranges, so they know nothing of the options that made them.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from pallas_attn.core.arrays import ceil_div, chunked, keep, power_of_two, resize, round_up
@@ -97,6 +98,11 @@ class Mask:
         """False where a length lies outside the cache. Such a row of the batch gives NaN."""
         lengths = self.layout.kv_lengths
         return None if lengths is None else is_valid_length(lengths, self.keys)
+
+    @property
+    def needs_tables(self) -> bool:
+        """Whether kernels need more than a `Geometry` and the lengths."""
+        return self.layout.segment_ids is not None or self.layout.first_position is not None
 
     @property
     def real_queries(self) -> Bool[Array, "batch queries"] | None:
@@ -189,6 +195,40 @@ class Span(NamedTuple):
     full_start: jax.Array
     full_stop: jax.Array
     stop: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """The static part of a mask, from the resident side.
+
+    Unless documents are packed or parts pass round a ring, a kernel needs only this and its row's length to find what
+    is visible. That spares the launches which would write the ranges and the spans as tables.
+    """
+
+    band: Band
+    resident: int  # how many tokens each side has
+    streamed: int
+
+    def mirrored(self) -> "Geometry":
+        """From the other side."""
+        return Geometry(Band(self.band.right, self.band.left, self.band.top_left), self.streamed, self.resident)
+
+    def range_of(
+        self, token: jax.Array, length: jax.Array | int, is_real: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The start and the stop of what a resident token sees among `length` streamed ones."""
+        position = token if self.band.top_left else token + (length - self.resident)
+        return range_around(position, self.band.left, self.band.right, length, is_real)
+
+    def span_of(self, first: jax.Array, last: jax.Array, length: jax.Array | int, streamed_tile: int) -> Span:
+        """Of the resident tokens from `first` to `last`. An empty one is all zeros."""
+        first_start, first_stop = self.range_of(first, length)
+        last_start, last_stop = self.range_of(last, length)
+        start = lax.div(first_start, streamed_tile)
+        stop = lax.div(last_stop + (streamed_tile - 1), streamed_tile)
+        full_start = lax.div(last_start + (streamed_tile - 1), streamed_tile)
+        full_stop = jnp.maximum(lax.div(first_stop, streamed_tile), full_start)
+        return Span(*(jnp.where(first_start < last_stop, edge, 0) for edge in (start, full_start, full_stop, stop)))
 
 
 def _span_of_each_id(resident_ids: Int[Array, " resident"], streamed_ids: Int[Array, " streamed"]) -> Span:

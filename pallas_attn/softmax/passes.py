@@ -10,7 +10,7 @@ from pallas_attn.core.arrays import keep, reciprocal, shape_of
 from pallas_attn.core.autodiff import Passes, run_kernels
 from pallas_attn.softmax import decoding, loss_scale
 from pallas_attn.softmax.algebra import Inputs, Logits, Options, SoftmaxState, delta_of
-from pallas_attn.softmax.mask import Layout, Mask
+from pallas_attn.softmax.mask import Geometry, Layout, Mask
 from pallas_attn.softmax.paging import Pages
 from pallas_attn.softmax.work import Gradients, Kernels, Side, Work
 
@@ -30,7 +30,8 @@ def _for_queries(queries: Side, inputs: Inputs, mask: Mask) -> Work:
     return Work(
         resident=queries,
         streamed=Side(inputs.k, inputs.v),
-        visible=mask.from_queries(),
+        geometry=Geometry(mask.band, mask.queries, mask.keys),
+        visible=mask.from_queries() if mask.needs_tables else None,
         streamed_lengths=None if is_packed else mask.layout.kv_lengths,
         real_streamed=mask.real_keys if is_packed else None,
         mask=mask.layout.mask,
@@ -44,7 +45,8 @@ def _for_keys(for_queries: Work, mask: Mask) -> Work:
         for_queries,
         resident=for_queries.streamed,
         streamed=for_queries.resident,
-        visible=mask.from_keys(),
+        geometry=for_queries.geometry.mirrored(),
+        visible=None if for_queries.has_static_spans else mask.from_keys(),
         streamed_lengths=None,
         real_streamed=mask.real_queries,
         keys_are_resident=True,
@@ -58,7 +60,9 @@ def forward(kernels: Kernels, inputs: Inputs, layout: Layout, options: Options) 
     if decoding.has_few_rows(q, k):
         out, state = decoding.attend(kernels, work, mask, sinks, options)
     else:
-        out, state = kernels.attend(work, options.logits.initial_state(sinks, mask.valid_rows, q), options)
+        starts_empty = sinks is None and mask.valid_rows is None
+        initial = None if starts_empty else options.logits.initial_state(sinks, mask.valid_rows, q)
+        out, state = kernels.attend(work, initial, options)
         state = jax.tree.map(lambda vector: vector[..., : mask.queries], state)
     lse = options.logits.lse(state).swapaxes(1, 2)
     return (out, lse), (out, state)

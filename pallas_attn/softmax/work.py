@@ -11,12 +11,13 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_attn.core.arrays import ceil_div, resize, round_up, unravel
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import Logits, Options, SoftmaxState, Statistics
-from pallas_attn.softmax.mask import Span, VisibleRange, count_keys, is_valid_length, spans
+from pallas_attn.softmax.mask import Geometry, Span, VisibleRange, count_keys, is_valid_length, spans
 from pallas_attn.softmax.paging import Pages
 
 _HEADS_TOGETHER = 8
@@ -64,7 +65,8 @@ class Work:
 
     resident: Side
     streamed: Side
-    visible: VisibleRange | None  # None only in decoding
+    geometry: Geometry = dataclasses.field(metadata={"static": True})
+    visible: VisibleRange | None  # None if `geometry` and `streamed_lengths` tell it
     # The streamed side may hold NaN past each row's length, and where a token is not real. Either may be None.
     streamed_lengths: Ref = None
     real_streamed: Ref = None
@@ -146,6 +148,13 @@ class Work:
         row, head = unravel(section * together + member, batch, heads)
         return Place.of(row, head, tile if self.keys_are_resident else tiles - 1 - tile)
 
+    def tiles_in_order(self, resident_tile: int) -> np.ndarray:
+        """The tile of each block's `place_of`, while tracing."""
+        batch, tokens, heads, _ = self.resident.q_or_k.shape
+        tiles = ceil_div(tokens, resident_tile)
+        tile = np.arange(self.blocks(resident_tile)) // math.gcd(batch * heads, _HEADS_TOGETHER) % tiles
+        return tile if self.keys_are_resident else tiles - 1 - tile
+
     def loss_scale_at(self, place: Place) -> jax.Array | None:
         if self.loss_scales is None:
             return None
@@ -155,15 +164,32 @@ class Work:
         """The table for `span_at`."""
         return None if self.visible is None else spans(self.visible, resident_tile, streamed_tile)
 
-    def span_at(self, place: Place, table: Ref, streamed_tile: int) -> Span:
-        return Span(*(table[place.row, place.tile, field] for field in range(4)))
+    @property
+    def has_static_spans(self) -> bool:
+        """Whether each block's span is known while tracing."""
+        return self.visible is None and self.streamed_lengths is None
+
+    def length_at(self, place: Place) -> Index:
+        """How many streamed tokens the row has."""
+        most = self.geometry.streamed
+        return most if self.streamed_lengths is None else jnp.clip(self.streamed_lengths[place.row], 0, most)
+
+    def span_at(self, place: Place, table: Ref, resident_tile: int, streamed_tile: int) -> Span:
+        if table is not None:
+            return Span(*(table[place.row, place.tile, field] for field in range(4)))
+        first = place.tile * resident_tile
+        last = jnp.minimum(first + resident_tile, self.geometry.resident) - 1
+        return self.geometry.span_of(first, last, self.length_at(place), streamed_tile)
 
     def visible_at(
         self, place: Place, read: Callable[[Ref], jax.Array], indices: Callable[[], jax.Array]
     ) -> VisibleRange:
         """Of a block's resident tokens. `read` loads those from a [batch, tokens] ref, and `indices` numbers them."""
-        assert self.visible is not None
-        return self.visible.map(read)
+        if self.visible is not None:
+            return self.visible.map(read)
+        tokens = indices()
+        start, stop = self.geometry.range_of(tokens, self.length_at(place), is_real=tokens < self.geometry.resident)
+        return VisibleRange(start, stop, None, None)
 
     def in_tiles(self, resident_tile: int, streamed_tile: int) -> Self:
         """With its vectors padded to whole tiles."""

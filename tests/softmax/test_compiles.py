@@ -91,7 +91,7 @@ def test_mosaic_decoding_copies_no_cache(capfd, monkeypatch):
 
 @pytest.mark.parametrize("implementation", [pytest.param("mosaic", marks=needs_mosaic), "triton"])
 @pytest.mark.parametrize(("queries", "page_size", "key_dim"), [(1, 16, 128), (300, 48, 80)])
-def test_pools_are_read_in_place(capfd, monkeypatch, implementation, queries, page_size, key_dim):
+def test_paging_copies_no_pool(capfd, monkeypatch, implementation, queries, page_size, key_dim):
     pool = shapes(8192, 1, page_size, 8, 2, key_dim)["k"]
     inputs = {"q": shapes(4, queries, 1, 8, 2, key_dim)["q"], "k": pool, "v": pool}
     inputs |= {"page_table": jax.ShapeDtypeStruct((4, 512), "int32"), "kv_lengths": jax.ShapeDtypeStruct((4,), "int32")}

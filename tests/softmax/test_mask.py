@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
-from pallas_attn.softmax.mask import Band, Layout, Mask, SegmentIds, spans
+from pallas_attn.softmax.mask import Band, Geometry, Layout, Mask, SegmentIds, spans
 from tests.support.running import ids_from
 
 QUERIES, KEYS = 21, 27
@@ -29,6 +29,15 @@ def by_definition(band, length, query_ids, key_ids):
     return seen
 
 
+def assert_spans_hold(table, seen):
+    """For resident tiles of 4 and streamed tiles of 2."""
+    for tile, (start, full_start, full_stop, stop) in enumerate(np.asarray(table)):
+        rows = seen[4 * tile : 4 * tile + 4]
+        assert 0 <= start <= full_start <= full_stop <= stop <= (seen.shape[1] + 1) // 2
+        assert rows[:, 2 * start : 2 * stop].sum() == rows.sum()
+        assert rows[:, 2 * full_start : 2 * full_stop].sum() == len(rows) * 2 * (full_stop - full_start)
+
+
 @hypothesis.settings(max_examples=60)
 @hypothesis.given(st.builds(Band, sides, sides, st.booleans()), st.integers(0, KEYS), runs, runs)
 def test_both_sides_see_the_definition_and_spans_hold_it(band, length, query_runs, key_runs):
@@ -37,11 +46,24 @@ def test_both_sides_see_the_definition_and_spans_hold_it(band, length, query_run
     wanted = by_definition(band, length, query_ids[0], key_ids[0])
     for visible, want in (mask.from_queries(), wanted), (mask.from_keys(), wanted.T):
         np.testing.assert_array_equal(visible.map(jnp.transpose).contains(jnp.arange(want.shape[1])), want)
-        for tile, (start, full_start, full_stop, stop) in enumerate(np.asarray(spans(visible, 4, 2))[0]):
-            rows = want[4 * tile : 4 * tile + 4]
-            assert 0 <= start <= full_start <= full_stop <= stop <= (want.shape[1] + 1) // 2
-            assert rows[:, 2 * start : 2 * stop].sum() == rows.sum()
-            assert rows[:, 2 * full_start : 2 * full_stop].sum() == len(rows) * 2 * (full_stop - full_start)
+        assert_spans_hold(spans(visible, 4, 2)[0], want)
+
+
+@hypothesis.settings(max_examples=60)
+@hypothesis.given(st.builds(Band, sides, sides, st.booleans()), st.integers(0, KEYS))
+def test_the_geometry_gives_what_the_tables_would(band, length):
+    of_queries = Geometry(band, QUERIES, KEYS)
+    ids = np.ones(KEYS)
+    for geometry, streamed, want in [
+        (of_queries, length, by_definition(band, length, ids, ids)),
+        (of_queries.mirrored(), QUERIES, by_definition(band, KEYS, ids, ids).T),
+    ]:
+        tokens = jnp.arange(geometry.resident)
+        start, stop = np.asarray(geometry.range_of(tokens, streamed))[..., None]
+        columns = np.arange(geometry.streamed)
+        np.testing.assert_array_equal((columns >= start) & (columns < stop), want)
+        last = jnp.minimum(tokens[::4] + 3, geometry.resident - 1)
+        assert_spans_hold(np.stack(geometry.span_of(tokens[::4], last, streamed, 2), 1), want)
 
 
 def test_spans_skip_what_a_window_a_length_or_packing_hides():

@@ -24,13 +24,17 @@ class Ring(NamedTuple, Generic[Slot]):
     slots: Slot  # each buffer's first axis counts the slots
     loaded: Ref
     released: Ref
+    first_step: jax.Array | None = None  # how many steps earlier jobs have taken, if each job counts from 0
 
     @property
     def depth(self) -> int:
         return self.loaded.shape[0]
 
+    def _overall(self, step: jax.Array) -> jax.Array:
+        return step if self.first_step is None else self.first_step + step
+
     def slot(self, step: jax.Array) -> jax.Array:
-        return lax.rem(step, self.depth)
+        return lax.rem(self._overall(step), self.depth)
 
     def at(self, step: jax.Array) -> Slot:
         """The step's buffers."""
@@ -52,7 +56,7 @@ class Ring(NamedTuple, Generic[Slot]):
 
     def wait_for_release(self, step: jax.Array) -> None:
         """Returns at once for a step before the first."""
-        pl.when(step >= 0)(lambda: plgpu.barrier_wait(self.released.at[self.slot(step)]))
+        pl.when(self._overall(step) >= 0)(lambda: plgpu.barrier_wait(self.released.at[self.slot(step)]))
 
     def drain(self, steps: Index, pending: int) -> None:
         """Waits for the last `pending` releases, as whoever waits on a barrier must see each of its phases."""

@@ -1,7 +1,7 @@
 """The forward kernel.
 
 A consumer starts two products together, the next tile's Q K^T and the last tile's P V. It takes the softmax of the new
-scores while the second product runs.
+scores while the second product runs. After a job's last Q K^T it starts to load the next job's queries.
 """
 
 import functools
@@ -9,7 +9,6 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.arrays import reciprocal, resize, round_up
@@ -17,12 +16,21 @@ from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import PER_ROW, WIDTH
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import EMPTY, Options, SoftmaxState, spread
-from pallas_attn.softmax.mosaic import panels, pipeline
+from pallas_attn.softmax.mosaic import panels, pipeline, schedule
 from pallas_attn.softmax.mosaic.pipeline import Consumer, take
 from pallas_attn.softmax.work import Work
 
 _Softmax = tuple[jax.Array, jax.Array, SoftmaxState]  # P, rescale and the new state
 _Carry = tuple[jax.Array, jax.Array, SoftmaxState]  # O, the last tile's P, which O still lacks, and the state
+
+
+def _store_out(consumer: Consumer, out_ref: Ref, out: jax.Array) -> None:
+    """Strip by strip, if shared memory had no room for all of it."""
+    buffers = consumer.job.buffers.out or consumer.job.buffers.resident.q_or_k
+    width = sum(panel.shape[-1] for panel in tma.tiled(buffers))
+    for first in range(0, out.shape[1], width):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # for the strip before, which may be the last job's
+        consumer.store(out_ref, buffers, out[:, first : first + width], first)
 
 
 def _attend(options: Options, consumer: Consumer, results: tuple[Ref, SoftmaxState]) -> None:
@@ -38,7 +46,7 @@ def _attend(options: Options, consumer: Consumer, results: tuple[Ref, SoftmaxSta
         scores, _ = options.logits.scores(products)
         result = lax.optimization_barrier(options.logits.online_softmax(consumer.hide(scores, step), state))
         # Here, this wait also keeps ptxas from putting the wait for P V ahead of the softmax.
-        pl.when(step + 1 < job.steps)(lambda: keys.wait(step + 1))
+        lax.cond(step + 1 < job.steps, lambda: keys.wait(step + 1), consumer.load_next_job)
         return result
 
     def first_products(products: Ref) -> jax.Array:
@@ -80,19 +88,19 @@ def _attend(options: Options, consumer: Consumer, results: tuple[Ref, SoftmaxSta
     (out,) = idioms.updating(add_last, out)
     values.release(job.steps - 1)
 
-    consumer.store(
-        out_ref, job.buffers.out or job.buffers.resident.q_or_k, out * spread(reciprocal(state.row_sum), out)
-    )
+    _store_out(consumer, out_ref, out * spread(reciprocal(state.row_sum), out))
     for ref, vector in zip(state_refs, state, strict=True):
         idioms.store_plain(ref.at[*job.place.result_at, consumer.tokens], vector)
 
 
 def attend(work: Work, initial: SoftmaxState | None, options: Options) -> tuple[jax.Array, SoftmaxState]:
     queries = work.resident_tokens
-    _, value_dim = work.head_dims
-    columns = 2 * WIDTH if max(work.head_dims) <= 128 else WIDTH
-    operands = pipeline.operands_of(work, columns, options.backend)._replace(initial=initial)
-    out, state = operands.work.forward_results(pipeline.resident_tile(work))
+    key_dim, value_dim = work.head_dims
+    rows = pipeline.resident_tile(work)
+    columns = 2 * WIDTH if key_dim <= 192 and value_dim <= 128 else WIDTH
+    shares = schedule.share_jobs(work, rows, columns, options.backend.device.cores)
+    operands = pipeline.operands_of(work, columns, options.backend)._replace(initial=initial, schedule=shares)
+    out, state = operands.work.forward_results(rows)
     consume = functools.partial(_attend, options)
     out, state = pipeline.run(consume, "softmax_forward", operands, (out, state), columns, options.backend, out)
     return resize(out, {1: queries, 3: value_dim}), state

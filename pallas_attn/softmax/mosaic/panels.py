@@ -18,15 +18,18 @@ from pallas_attn.gpu.refs import Ref
 Panels: TypeAlias = list[Ref]  # of one width, from left to right
 
 
-def allocate(tokens: Ref, *shape: int) -> Panels:
-    """For [..., rows] tokens of one head of this array."""
-    width = round_up(tokens.shape[3], WIDTH)
+def allocate(tokens: Ref, *shape: int, width: int | None = None) -> Panels:
+    """For [..., rows] tokens of one head of this array, or for `width` of their columns."""
+    width = width or round_up(tokens.shape[3], WIDTH)
     panel = WIDTH if tma.is_ragged(tokens) else width
     return [tma.buffer_for(tokens, *shape, panel) for _ in range(width // panel)]
 
 
 def _pieces(tile: tma.Tile, panels: Panels) -> list[tuple[tma.Tile, Ref]]:
-    return [(dataclasses.replace(tile, first_column=index * WIDTH), panel) for index, panel in enumerate(panels)]
+    return [
+        (dataclasses.replace(tile, first_column=tile.first_column + index * WIDTH), panel)
+        for index, panel in enumerate(panels)
+    ]
 
 
 def load(tile: tma.Tile, panels: Panels, barrier: Ref) -> None:

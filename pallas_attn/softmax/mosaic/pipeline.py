@@ -3,11 +3,13 @@
     producer     streams tiles by TMA, each array through a ring of its own
     consumers    one to three; each keeps 64 resident tokens in shared memory, and their sums in registers
 
-The producer clears the padding in a tile before any consumer sees it.
+The producer clears the padding in a tile before any consumer sees it. A block has one job, or with a `Schedule`
+several in turn, through which its rings run on.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -28,7 +30,8 @@ from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import SoftmaxState
 from pallas_attn.softmax.mosaic import panels
 from pallas_attn.softmax.mosaic.panels import Panels
-from pallas_attn.softmax.work import Side, Work
+from pallas_attn.softmax.mosaic.schedule import Schedule
+from pallas_attn.softmax.work import Place, Side, Work
 
 Results = TypeVar("Results")
 
@@ -39,6 +42,7 @@ class Operands(NamedTuple):
     has_padding: Ref  # for each streamed tile of a packed call, or else None
     streamed_statistics: Ref = None  # [batch, heads, tiles, 2, tile]: the lse and delta of queries that stream
     initial: SoftmaxState | None = None
+    schedule: Schedule | None = None  # None gives each job a block of its own
 
 
 class Rings(NamedTuple):
@@ -55,10 +59,17 @@ class Buffers(NamedTuple):
     """One block's shared memory and barriers."""
 
     resident: Side  # the panels of a tile for each consumer
-    out: Panels | None  # only for an output that is not as wide as q
+    out: Panels | None  # for the output or a strip of it, unless it can leave through q's buffer
     rings: Rings
     resident_loaded: Ref
     loaded_with_padding: Side  # where a tile arrives that the producer has yet to clear
+
+
+def _resumed(buffers: Buffers, first_step: jax.Array) -> Buffers:
+    def resume(ring: Ring[Ref]) -> Ring[Ref]:
+        return ring._replace(first_step=first_step)
+
+    return buffers._replace(rings=jax.tree.map(resume, buffers.rings, is_leaf=lambda node: isinstance(node, Ring)))
 
 
 def take(ring: Ring[Ref], step: jax.Array) -> Ref:
@@ -67,22 +78,41 @@ def take(ring: Ring[Ref], step: jax.Array) -> Ref:
     return tma.tiled(ring.operand(step))
 
 
-class Block:
-    """One block's share of the work. Its steps run over the span, once for each streamed head."""
+class Sequel(NamedTuple):
+    """Where a job stands among those of a persistent block."""
 
-    def __init__(self, operands: Operands, buffers: Buffers) -> None:
+    job: jax.Array
+    next_job: jax.Array  # -1 after the last
+    first_step: jax.Array  # how many steps the jobs before it took
+
+
+class Block:
+    """One job of a block: a resident tile. Its steps run over the span, once for each streamed head."""
+
+    def __init__(self, operands: Operands, buffers: Buffers, sequel: Sequel | None = None) -> None:
         self.operands = operands
         self.work = operands.work
-        self.buffers = buffers
+        self.sequel = sequel
+        self.buffers = buffers if sequel is None else _resumed(buffers, sequel.first_step)
         self.consumers = buffers.resident_loaded.shape[0]
         self.columns = tma.tiled(buffers.rings.q_or_k.slots[0]).shape[1]  # the tokens in a streamed tile
-        self.place = self.work.place_of(lax.axis_index("block"), self.consumers * WIDTH)
+        self.place = self.place_of(lax.axis_index("block") if sequel is None else sequel.job)
         self.row = self.place.row
         self.head = self.place.head
-        self.span = self.work.span_at(self.place, operands.spans, self.columns)
+        self.span = self.work.span_at(self.place, operands.spans, self.consumers * WIDTH, self.columns)
         # An empty span takes one hidden tile, so that no loop has to allow for none.
         self.tiles = jnp.maximum(self.span.stop - self.span.start, 1)
         self.steps = self.tiles * self.work.streamed_heads
+
+    def place_of(self, job: jax.Array) -> Place:
+        return self.work.place_of(job, self.consumers * WIDTH)
+
+    def when_first(self, action: Callable[[], None]) -> None:
+        """Acts if this is the block's first job."""
+        pl.when(True if self.sequel is None else self.sequel.first_step == 0)(action)
+
+    def when_last(self, action: Callable[[], None]) -> None:
+        pl.when(True if self.sequel is None else self.sequel.next_job < 0)(action)
 
     def streamed_tile(self, step: jax.Array) -> jax.Array:
         return self.span.start + (step if self.work.streamed_heads == 1 else lax.rem(step, self.tiles))
@@ -168,8 +198,10 @@ def _produce(job: Block) -> None:
             statistics = job.operands.streamed_statistics.at[job.row, head, tile]
             plgpu.copy_gmem_to_smem(statistics, rings.statistics.at(step), rings.statistics.barrier(step))
 
-    for ring in rings.present:
-        ring.drain(job.steps, ring.depth)
+    @job.when_last
+    def _() -> None:
+        for ring in rings.present:
+            ring.drain(job.steps, ring.depth)
 
 
 class Consumer:
@@ -179,16 +211,32 @@ class Consumer:
         self.job = job
         self.index = lax.axis_index("warpgroup")
         self.tokens = block(job.place.tile * job.consumers + self.index)
-        loaded = job.buffers.resident_loaded.at[self.index]
-        row, head = job.place.resident_at
-        for array, buffers in zip(job.work.resident.present, job.buffers.resident.present, strict=True):
-            panels.load(tma.Tile(array, row, self.tokens.start, head), self._own(buffers), loaded)
+        job.when_first(lambda: self._load(job.place))
         self.visible = job.work.visible_at(
             job.place,
             read=lambda ref: idioms.load_vector(ref.at[job.row, self.tokens]),
             indices=lambda: self.tokens.start + plgpu.broadcasted_iota(jnp.int32, (WIDTH,), 0, layout=PER_ROW),
         )
-        plgpu.barrier_wait(loaded)
+        plgpu.barrier_wait(job.buffers.resident_loaded.at[self.index])
+
+    def _load(self, place: Place) -> None:
+        job = self.job
+        row, head = place.resident_at
+        first_token = (place.tile * job.consumers + self.index) * WIDTH
+        loaded = job.buffers.resident_loaded.at[self.index]
+        for array, buffers in zip(job.work.resident.present, job.buffers.resident.present, strict=True):
+            panels.load(tma.Tile(array, row, first_token, head), self._own(buffers), loaded)
+
+    def load_next_job(self) -> None:
+        """Starts to replace the resident tokens, whose last product must have finished."""
+        sequel = self.job.sequel
+        if sequel is None:
+            return
+
+        @pl.when(sequel.next_job >= 0)
+        def _() -> None:
+            plgpu.commit_smem()
+            self._load(self.job.place_of(sequel.next_job))
 
     def _own(self, buffers: Panels) -> Panels:
         return [buffer.at[self.index] for buffer in buffers]
@@ -217,24 +265,51 @@ class Consumer:
         is_full = (tile >= job.span.full_start) & (tile < job.span.full_stop)
         return lax.cond(is_full, lambda scores: scores, masked, scores)
 
-    def store(self, result: Ref, buffers: Panels, tile: jax.Array) -> None:
+    def store(self, result: Ref, buffers: Panels, tile: jax.Array, first_column: int = 0) -> None:
         """Writes the resident tokens' rows of `result`, by way of its share of buffers that are no longer needed."""
         row, head = self.job.place.result_at
         plgpu.commit_smem()
         panels.write(tma.tiled(self._own(buffers)), idioms.narrow(tile, result.dtype))
         plgpu.commit_smem()
-        panels.store(tma.Tile(result, row, self.tokens.start, head), self._own(buffers))
+        panels.store(tma.Tile(result, row, self.tokens.start, head, first_column), self._own(buffers))
+
+
+def _each_job(operands: Operands, buffers: Buffers, act: Callable[[Block], None]) -> None:
+    schedule = operands.schedule
+    if schedule is None:
+        act(Block(operands, buffers))
+        return
+    own = lax.axis_index("block")
+
+    def run_job(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index, first_step = carry
+        next_job = schedule.jobs[own, count + 1]
+        job = Block(operands, buffers, Sequel(index, next_job, first_step))
+        act(job)
+        return next_job, first_step + job.steps
+
+    lax.fori_loop(0, schedule.counts[own], run_job, (own, jnp.int32(0)))
 
 
 def _kernel(
     consume: Callable[[Consumer, Results], None], operands: Operands, results: Results, buffers: Buffers
 ) -> None:
-    job = Block(operands, buffers)
-    consumer_registers, producer_registers = (160, 32) if job.consumers == 3 else (232, 40)
+    consumers = buffers.resident_loaded.shape[0]
+    consumer_registers, producer_registers = (160, 32) if consumers == 3 else (232, 40)
+    each_job = functools.partial(_each_job, operands, buffers)
     take_roles(
-        Role(lambda: consume(Consumer(job), results), consumer_registers, warpgroups=job.consumers),
-        Role(lambda: _produce(job), producer_registers),
+        Role(lambda: each_job(lambda job: consume(Consumer(job), results)), consumer_registers, warpgroups=consumers),
+        Role(lambda: each_job(_produce), producer_registers),
     )
+
+
+def _out_choices(operands: Operands, consumers: int, out: Ref) -> list[Panels | None]:
+    """From the widest buffers for the output to the narrowest. A persistent block needs q's for its next job."""
+    if out is None or (out.shape[3] == operands.work.q.shape[3] and operands.schedule is None):
+        return [None]
+    whole = round_up(out.shape[3], WIDTH)
+    widths = [width for width in range(whole, 0, -WIDTH) if whole % width == 0]
+    return [panels.allocate(out, consumers, WIDTH, width=width) for width in widths]
 
 
 def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) -> Iterator[Buffers]:
@@ -255,7 +330,9 @@ def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) 
     def barrier_for(ring: Ring[Panels], *, clears: bool) -> Ref:
         return plgpu.Barrier(num_arrivals=len(ring.slots) * runs) if has_padding and clears else None
 
-    for first_depth, second_depth in [(4, 4), (3, 3), (2, 2)] + ([(2, 1)] if work.is_backward else []):
+    depths = [(4, 4), (3, 3), (2, 2)] + ([(2, 1)] if work.is_backward else [])
+    outs = _out_choices(operands, consumers, out)
+    for (first_depth, second_depth), out_buffers in itertools.product(depths, outs):
         first = ring_for(work.streamed.q_or_k, first_depth)
         second = ring_for(work.streamed.do_or_v, second_depth)
         statistics = None
@@ -264,7 +341,7 @@ def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) 
             statistics = ring_of(slots, copies=1, consumers=consumers)
         yield Buffers(
             resident=resident,
-            out=None if out is None or out.shape[3] == work.q.shape[3] else panels.allocate(out, consumers, WIDTH),
+            out=out_buffers,
             rings=Rings(first, second, statistics),
             resident_loaded=plgpu.Barrier(num_arrivals=sum(map(len, resident.present)), num_barriers=consumers),
             # In the forward pass a key reaches only its own scores, which are masked.
@@ -304,4 +381,5 @@ def run(
     consumers = rows // WIDTH
     buffers = next(filter(fits, _buffer_choices(operands, consumers, columns, out)))
     kernel = functools.partial(_kernel, consume)
-    return launch(kernel, name, operands, results, buffers, operands.work.blocks(rows), consumers + 1, backend)
+    blocks = operands.work.blocks(rows) if operands.schedule is None else len(operands.schedule.counts)
+    return launch(kernel, name, operands, results, buffers, blocks, consumers + 1, backend)

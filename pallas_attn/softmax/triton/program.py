@@ -83,7 +83,7 @@ class Program:
         self.visible = self.work.visible_at(
             place, read=lambda ref: ref[place.row, self.tokens], indices=lambda: idioms.count(self.tokens)
         )
-        self.span = self.work.span_at(place, operands.spans, config.streamed)
+        self.span = self.work.span_at(place, operands.spans, config.resident, config.streamed)
         sees = self.visible.start < self.visible.stop
         self.last_stop = keep(sees, self.visible.stop, 0).max()
         self.first_start = jnp.where(sees, self.visible.start, self.last_stop).min()

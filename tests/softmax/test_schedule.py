@@ -1,0 +1,54 @@
+"""Mosaic's persistent blocks, each of which runs several jobs in turn."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from pallas_attn.softmax.mask import Band, Geometry
+from pallas_attn.softmax.mosaic import schedule
+from pallas_attn.softmax.work import Side, Work
+from tests.softmax.problems import problem, shapes
+from tests.support.running import Draw, on, over, widened
+
+pytestmark = pytest.mark.mosaic
+
+
+@pytest.mark.parametrize(("heads", "time", "left"), [(64, 4096, None), (24, 5000, None), (128, 4096, 255)])
+def test_each_job_runs_once_and_the_blocks_finish_together(heads, time, left):
+    q, k, v = shapes(1, time, time, heads, heads, 128).values()
+    work = Work(resident=Side(q), streamed=Side(k, v), geometry=Geometry(Band(left, 0), time, time), visible=None)
+    jobs, counts = map(np.asarray, schedule.share_jobs(work, 128, 128, blocks=132))
+    np.testing.assert_array_equal(jobs >= 0, np.arange(jobs.shape[1]) < counts[:, None])
+    np.testing.assert_array_equal(np.sort(jobs[jobs >= 0]), np.arange(work.blocks(128)))
+    np.testing.assert_array_equal(jobs[:, 0], np.arange(132))
+    span = work.span_at(work.place_of(jnp.asarray(jobs), 128), None, 128, 128)
+    steps = np.where(jobs >= 0, span.stop - span.start, 0).sum(1)
+    assert steps.max() < 1.04 * steps.mean()
+
+
+def assert_forward_matches(implementation, inputs, **options):
+    want = pa.flash_attention(**widened(inputs), **options, return_lse=True, implementation="reference")
+    pa.testing.assert_close(on(implementation, pa.flash_attention, return_lse=True, **options)(**inputs), want)
+
+
+@over("mosaic")
+def test_two_blocks_take_all_jobs(implementation, monkeypatch):
+    """At these head dims the output leaves in two strips."""
+    share_jobs = schedule.share_jobs
+    made = []
+
+    def among_two(work, rows, columns, blocks):
+        made.append(share_jobs(work, rows, columns, 2))
+        return made[-1]
+
+    monkeypatch.setattr(schedule, "share_jobs", among_two)
+    assert_forward_matches(implementation, problem(328, heads=2, key_dim=192, value_dim=128), causal=True)
+    assert made[0].counts.shape == (2,)
+
+
+@over("mosaic on a GPU")
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(64, 64), (80, 48), (128, 192), (192, 128), (256, 256)])
+def test_many_ragged_jobs_of_which_some_see_nothing(implementation, key_dim, value_dim):
+    inputs = problem(1001, 700, batch=3, heads=24, key_heads=4, key_dim=key_dim, value_dim=value_dim)
+    assert_forward_matches(implementation, inputs | {"sinks": Draw().normal(24)}, causal=True, window=300)
