@@ -9,6 +9,8 @@ from pallas_attn.core.backend import Compiler
 from pallas_attn.core.dispatch import Call, Implementation, Interface
 from pallas_attn.core.refusals import Unsupported
 
+_MOST_CHANNELS = 128  # a scan holds up to three tiles of decayed keys or queries in shared memory
+
 
 def checked_gate(g: object, key_dim: int, **axes: int) -> jax.Array:
     """`axes` are the batch, the time and the heads."""
@@ -24,6 +26,13 @@ def has_channel_gate(g: jax.Array | None) -> bool:
 def with_gate_axes(axes: dict[str, str], g: jax.Array | None) -> dict[str, str]:
     """An op's axes, for a call with this gate."""
     return axes | {"g": f"{axes['g']} K"} if has_channel_gate(g) else axes
+
+
+def too_many_channels(key_dim: int) -> Unsupported | None:
+    """The limit of all kernels for a gate for each key channel."""
+    if key_dim <= _MOST_CHANNELS:
+        return None
+    return Unsupported(f"it takes a gate for each key channel up to a key dim of {_MOST_CHANNELS}, not {key_dim}")
 
 
 def without_channel_gate(name: str, compiler: Compiler) -> Implementation[Call, Interface]:

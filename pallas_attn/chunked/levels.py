@@ -11,24 +11,31 @@ A span is a 0/1 matrix whose row i picks the gates in token i's factor, which is
 subtracted from another, so a huge gate cannot swamp its neighbours, in either pass.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from pallas_attn.chunked.decay import FLOOR
 from pallas_attn.core.arrays import indices, keep
 from pallas_attn.core.matmul import Matmul
+from pallas_attn.gpu.refs import Index
+
+# A span is named by its place in `span_table`.
+FROM_START = 0  # the gates up to and at a token
+TO_END = 1  # those after it
+_FIRST_LEVEL = 2
+
+_Indices = TypeVar("_Indices", jax.Array, np.ndarray)
 
 # From a span to `exp(span g)`, for one chunk's gates.
-Decays = Callable[[jax.Array], jax.Array]
-
-_LIFT = 256.0  # keeps a float16 gate clear of both the subnormals and 65504
+Decays = Callable[[Index], jax.Array]
+# From a span and the gradient of `span g` to that of g.
+GateGradient = Callable[[Index, jax.Array], jax.Array]
 
 
 def finite_gates(g: Float[Array, "C K"], first: jax.Array | None) -> Float[Array, "C K"]:
@@ -49,7 +56,7 @@ def level_count(chunk: int) -> int:
 class Level(NamedTuple):
     """One level of a chunk."""
 
-    number: jax.Array
+    number: Index
     chunk: int
 
     def reads(self, channels: int) -> jax.Array:
@@ -61,47 +68,27 @@ class Level(NamedTuple):
     def meets(self) -> jax.Array:
         """[C, C]: this level's pairs, on both sides of the diagonal."""
         i, j = indices(self.chunk, self.chunk)
-        return (i ^ j) >> self.number == 1
+        return (i >> self.number) ^ 1 == j >> self.number
 
-    def spans(self, token: jax.Array, gate: jax.Array) -> jax.Array:
+    def spans(self, token: _Indices, gate: _Indices) -> _Indices:
         """Within its own block of 2^n tokens, a reader takes the gates up to and at it, and a writer those after it."""
         reads = (token >> self.number) & 1 == 1
         return ((token ^ gate) >> self.number == 0) & (reads ^ (gate > token))
 
-
-def _terms(x: jax.Array, dtype: DTypeLike, count: int) -> list[jax.Array]:
-    """Arrays of `dtype` whose sum is x, each holding what the rounding of those before it has left."""
-    terms = [x.astype(dtype)]
-    for _ in range(count - 1):
-        x -= terms[-1].astype(jnp.float32)
-        terms.append(x.astype(dtype))
-    return terms
+    @property
+    def span(self) -> Index:
+        """Its place in `span_table`."""
+        return self.number + _FIRST_LEVEL
 
 
-def _picked_sums(span: jax.Array, terms: list[jax.Array]) -> jax.Array:
-    dot = Matmul(terms[0].dtype, lax.Precision.DEFAULT)
-    picks = dot.round(span.astype(jnp.float32))
-    total = dot(picks, terms[-1])
-    for term in reversed(terms[:-1]):
-        total += dot(picks, term)
-    return total
+def span_table(chunk: int) -> np.ndarray:
+    """[spans, tokens, gates], as a constant."""
+    token, gate = np.indices((chunk, chunk))
+    levels = [Level(number, chunk).spans(token, gate) for number in range(level_count(chunk))]
+    return np.stack([gate <= token, gate > token, *levels]).astype(np.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class SpanSums:
-    """A kernel's products with spans. 16 bits hold a span exactly, so only the other operand is split into terms."""
-
-    terms: int
-
-    @staticmethod
-    def for_inputs(dtype: DTypeLike) -> "SpanSums":
-        return SpanSums({"bfloat16": 1, "float16": 2, "float32": 3}[jnp.dtype(dtype).name])
-
-    def decays(self, g: Float[Array, "C K"]) -> Decays:
-        """The gates are float16, as one of -20 in bfloat16 would leave its decay several percent off."""
-        terms = _terms(_LIFT * g, jnp.float16, self.terms)
-        return lambda span: jnp.exp(_picked_sums(span, terms) * (1 / _LIFT))
-
-    def gate_gradient(self, transposed_span: Bool[Array, "C C"], d_log: Float[Array, "C K"]) -> Float[Array, "C K"]:
-        """dg from the gradient of `span g`. That is bfloat16, as it is as small as the decays are."""
-        return _picked_sums(transposed_span, _terms(d_log, jnp.bfloat16, self.terms))
+def decays_of(dot: Matmul, g: Float[Array, "C K"]) -> Decays:
+    """Outside a kernel."""
+    table = jnp.asarray(span_table(len(g)))
+    return lambda span: jnp.exp(dot(table[span], g))

@@ -35,18 +35,23 @@ LEAST_SCORE_UNIT = 2.0**-40  # what the state adds to an output is divided by it
 
 
 class State(NamedTuple):
-    kv: jax.Array | None  # [batch, documents, key heads, K, V], float32; the kernels take None for zeros
-    k_sum: jax.Array | None  # [batch, documents, key heads, K], float32; only if the call normalises
+    kv: jax.Array | None  # [batch, documents, value heads, K, V], float32; the kernels take None for zeros
+    k_sum: jax.Array | None  # [batch, documents, value heads, K], float32; only if the call normalises
 
 
 class Inputs(NamedTuple):
-    """A call's differentiable arrays, or their gradients."""
+    """A call's differentiable arrays, or their gradients. Either q or v may have more heads than k."""
 
-    q: jax.Array  # [batch, queries, heads, K]
+    q: jax.Array  # [batch, queries, query heads, K]
     k: jax.Array  # [batch, time, key heads, K]
-    v: jax.Array  # [batch, time, key heads, V]
-    g: jax.Array | None  # [batch, time, key heads], float32; with an axis of K for `channels/` and the reference
+    v: jax.Array  # [batch, time, value heads, V]
+    g: jax.Array | None  # [batch, time, value heads], float32; with an axis of K for `channels/` and the reference
     initial_state: State | None  # None is zeros
+
+    @property
+    def heads(self) -> int:
+        """The output's. An array with fewer is shared by groups of them."""
+        return max(self.q.shape[2], self.v.shape[2])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +61,11 @@ class Options(CommonOptions):
     causal: bool
     elu: bool
     normalize: bool
+
+    @property
+    def key_padding(self) -> float:
+        """What a kernel's q and k are padded with. elu+1 maps it to 0 only from far below."""
+        return -1e4 if self.elu else 0.0
 
 
 def state_or_zeros(inputs: Inputs, options: Options) -> State:

@@ -188,16 +188,6 @@ def _state_heads(heads: int, key_heads: int, value_heads: int) -> dict[str, int]
     return {"value_heads": value_heads}
 
 
-def _for_each_value_head(inputs: Inputs) -> Inputs:
-    """The implementations take a k for each head of v."""
-    group = inputs.v.shape[2] // inputs.k.shape[2]
-    if group == 1:
-        return inputs
-    # Widened first, so that a group's gradients are summed in float32.
-    q, k = (jnp.repeat(x.astype(jnp.float32), group, 2).astype(x.dtype) for x in (inputs.q, inputs.k))
-    return inputs._replace(q=q, k=k)
-
-
 def _check_order(causal: bool, queries: int, time: int, **ordered: object) -> None:
     if causal and time < queries:
         raise ValueError(
@@ -240,7 +230,6 @@ def _linear_attention(
 ) -> tuple[jax.Array, State | None]:
     def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
         """Queries of zeros stand beside a causal call's extra keys."""
-        inputs = _for_each_value_head(inputs)
         extra_keys = inputs.k.shape[1] - inputs.q.shape[1] if options.causal else 0
         q = jnp.pad(inputs.q, ((0, 0), (extra_keys, 0), (0, 0), (0, 0)))
         out, final = attention.run(inputs._replace(q=q), segment_ids, options)

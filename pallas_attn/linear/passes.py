@@ -110,13 +110,13 @@ class _Problem:
         return (split.causal if self.options.causal else split.non_causal)(call, wanted)
 
     def tokens_like(self, array: jax.Array) -> jax.ShapeDtypeStruct:
-        """A result with that array's time and dim, for each query head."""
+        """A result with that array's time and dim, for each of the output's heads."""
         batch, time, _, dim = array.shape
-        return _shape(batch, time, self.inputs.q.shape[2], dim, dtype=array.dtype)
+        return _shape(batch, time, self.inputs.heads, dim, dtype=array.dtype)
 
     @property
     def per_query(self) -> jax.ShapeDtypeStruct:
-        return _shape(*self.inputs.q.shape[:3])
+        return _shape(*self.inputs.q.shape[:2], self.inputs.heads)
 
     def states(self, heads: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         """The shapes of a state and of its key sum."""
@@ -130,7 +130,7 @@ def _forward(
 ) -> tuple[Outputs, _Saved]:
     problem = _Problem(kernel, inputs, documents, options, _Saved())
     scan = problem.scan("linear_out", features_are_values=False)
-    wanted = Results(_shape(*inputs.q.shape[:3], inputs.v.shape[3], dtype=inputs.v.dtype))
+    wanted = Results(_shape(*problem.per_query.shape, inputs.v.shape[3], dtype=inputs.v.dtype))
     if options.normalize:
         scan = dataclasses.replace(scan, sums=Sums.DIVISOR)
     if options.normalize and is_differentiated:
@@ -140,7 +140,7 @@ def _forward(
         scan = dataclasses.replace(scan, precise=True)
         wanted = wanted._replace(remainder=wanted.out if inputs.v.dtype.itemsize == 2 else None)
     if options.return_state:
-        state, sums = problem.states(inputs.k.shape[2])
+        state, sums = problem.states(inputs.v.shape[2])
         wanted = wanted._replace(state=state, sums=sums if options.normalize else None)
     operands = Operands(inputs.q, inputs.k, inputs.v, state=problem.initial.kv, sums=problem.initial.k_sum)
     results = problem.run(scan, operands, wanted, problem.queries())
@@ -156,7 +156,7 @@ def _infer(kernel: Kernel, inputs: Inputs, documents: Documents, options: Option
 def _value_gradient(problem: _Problem, d_out: jax.Array, d_final: State) -> Results:
     """dv and the initial state's gradient. From a saved output also dO.out, and with a decay each chunk's dS'."""
     inputs, saved = problem.inputs, problem.saved
-    batch, time, heads, _ = inputs.q.shape
+    batch, time, heads = problem.per_query.shape
     state, sums = problem.states(heads)
     *_, key_dim, value_dim = state.shape
     scan = problem.scan("linear_dv", features_are_values=False, reverse=True)
@@ -219,7 +219,7 @@ def _key_gradient(problem: _Problem, d_out: jax.Array, d_final: State, dots: jax
     operands = Operands(inputs.v, d_out, inputs.q, primal, state=_transposed(d_final.kv), sums=d_final.k_sum)
     wanted = Results(problem.tokens_like(inputs.k))
     if options.normalize:
-        _, sums = problem.states(inputs.q.shape[2])
+        _, sums = problem.states(inputs.heads)
         scan = dataclasses.replace(scan, sums=Sums.EXTRA)
         wanted = wanted._replace(sums=sums)
     return problem.run(scan, operands, wanted, problem.queries(dots))
@@ -230,8 +230,7 @@ def _backward(
 ) -> Inputs:
     problem = _Problem(kernel, inputs, documents, options, saved)
     d_out, d_final = cotangents
-    key_heads = inputs.k.shape[2]
-    group = inputs.q.shape[2] // key_heads
+    group = inputs.heads // inputs.v.shape[2]
     # Each query head carries its own part of the state's gradient, and takes an equal share of the final one.
     d_final = jax.tree.map(lambda x: x / (group * problem.scale), d_final)
     if d_final.k_sum is None:
@@ -246,8 +245,13 @@ def _backward(
         dk, d_sums, dg = of_q.dk, of_v.sums, chunked(of_q.dg, group, axis=2).sum(3)
 
     d_initial = jax.tree.map(lambda x: problem.scale * chunked(x, group, axis=2).sum(3), State(of_v.state, d_sums))
-    dk, dv = sum_groups(dk, key_heads), sum_groups(of_v.out, key_heads)
-    return Inputs(of_q.out, dk, dv, dg, None if inputs.initial_state is None else d_initial)
+    return Inputs(
+        q=sum_groups(of_q.out, inputs.q.shape[2]),
+        k=sum_groups(dk, inputs.k.shape[2]),
+        v=sum_groups(of_v.out, inputs.v.shape[2]),
+        g=dg,
+        initial_state=None if inputs.initial_state is None else d_initial,
+    )
 
 
 def run(kernel: Kernel, inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> Outputs:
@@ -259,8 +263,7 @@ def run(kernel: Kernel, inputs: Inputs, segment_ids: jax.Array | None, options: 
     )
     if inputs.initial_state is None and options.normalize:  # a kernel needs no array for a `kv` of zeros
         inputs = inputs._replace(initial_state=state_or_zeros(inputs, options)._replace(kv=None))
-    key_padding = -1e4 if options.elu else 0.0  # elu+1 maps the padding of a head to 0 only from far below
     run_chunks = functools.partial(
-        on_kernels, passes, kernel.padded_dim, key_padding=key_padding, pads_tokens=kernel.pads_tokens
+        on_kernels, passes, kernel.padded_dim, key_padding=options.key_padding, pads_tokens=kernel.pads_tokens
     )
     return in_chunks(run_chunks, inputs, segment_ids, options)

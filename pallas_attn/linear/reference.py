@@ -17,20 +17,21 @@ class _Token(NamedTuple):
 
 
 def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
-    group = inputs.q.shape[2] // inputs.k.shape[2]
+    def repeated(x: jax.Array, heads: int = inputs.heads) -> jax.Array:
+        return jnp.repeat(x, heads // len(x), 0)
 
     def features(x: jax.Array) -> jax.Array:
         return elu_plus_one(x) if options.elu else x.astype(jnp.float32)
 
     def read(state: State, q: jax.Array) -> jax.Array:
-        kv, k_sum = jax.tree.map(lambda x: jnp.repeat(x, group, 0), state)
-        q = options.scale * features(q)
+        kv, k_sum = jax.tree.map(repeated, state)
+        q = options.scale * repeated(features(q))
         out = jnp.sum(q[:, :, None] * kv, 1)
         return out if k_sum is None else normalized(out, jnp.sum(q * k_sum, 1))
 
     def step(state: State, token: _Token) -> tuple[State, jax.Array]:
         assert state.kv is not None
-        k = features(token.k)
+        k = repeated(features(token.k), len(token.v))
         decay = jnp.ones(len(k), jnp.float32) if token.g is None else jnp.exp(token.g)
         decay = decay.reshape(len(k), -1)  # one for all channels, or one for each
         kv = decay[:, :, None] * state.kv + k[:, :, None] * token.v.astype(jnp.float32)[:, None, :]

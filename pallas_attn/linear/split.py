@@ -48,7 +48,8 @@ class _Parts(NamedTuple):
     def of(call: Call) -> "_Parts":
         operands, documents = call.operands, call.documents
         batch, time, _, _ = operands.readers_or_writers.shape
-        heads = max(x.shape[2] for x in (operands.readers, operands.writers, operands.values) if x is not None)
+        arrays = operands.readers, operands.writers, operands.values, operands.state
+        heads = max(x.shape[2] for x in arrays if x is not None)
         if documents.bounds is not None:
             return _Parts(call, 1, time)
         chunks = ceil_div(time, CHUNK)

@@ -14,6 +14,7 @@ from pallas_attn.core.arrays import chunked, keep, unchunked
 from pallas_attn.core.matmul import Matmul, float32_matmul
 from pallas_attn.linear import algebra
 from pallas_attn.linear.algebra import Inputs, Options, State, Weights
+from pallas_attn.linear.heads import over_heads
 
 
 class _Chunk(NamedTuple):
@@ -47,7 +48,7 @@ def _next_state(dot: Matmul, weights: Weights, k: jax.Array, v: jax.Array, state
     return State(algebra.write(dot, weights, k, v, state.kv), k_sum)
 
 
-def _one_key_head(options: Options, states: State, tokens: Inputs, documents: Documents) -> tuple[jax.Array, State]:
+def _one_state(options: Options, states: State, tokens: Inputs, documents: Documents) -> tuple[jax.Array, State]:
     """q is [time, group, K] here."""
     # The normalised gradient is a small difference of large terms, which one TF32 product cannot hold.
     dot = float32_matmul(options.backend, tokens.v.dtype, precise=options.normalize)
@@ -75,11 +76,9 @@ def _one_key_head(options: Options, states: State, tokens: Inputs, documents: Do
 
 
 def _run_chunks(inputs: Inputs, documents: Documents, options: Options) -> tuple[jax.Array, State]:
-    group = inputs.q.shape[2] // inputs.k.shape[2]
-    tokens = inputs._replace(q=chunked(inputs.q, group, axis=2), initial_state=None)
-    one_row = jax.vmap(functools.partial(_one_key_head, options), in_axes=(1, 1, None), out_axes=1)
-    out, states = jax.vmap(one_row)(algebra.state_or_zeros(inputs, options), tokens, documents)
-    return jax.lax.collapse(out, 2, 4).astype(inputs.v.dtype), states
+    return over_heads(
+        functools.partial(_one_state, options), algebra.state_or_zeros(inputs, options), inputs, documents
+    )
 
 
 def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:

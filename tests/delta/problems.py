@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from pallas_attn.testing.draws import Draw, Sizes
+from pallas_attn.testing.errors import measure
 from tests.support.running import over
 
 chunked_implementations = over("xla", "triton", "mosaic")
@@ -37,3 +38,15 @@ def shapes(batch, time, key_heads, heads, key_dim, value_dim, dtype="bfloat16", 
     if state:
         inputs["initial_state"] = jax.ShapeDtypeStruct((batch, heads, key_dim, value_dim), "float32")
     return inputs
+
+
+def assert_channel_gradients(inputs, got, want):
+    """For `with_channel_gates`. A channel that decays fast has a tiny dg, which the error over all would not see."""
+    is_closed = np.isinf(inputs["g"])
+    assert not np.asarray(got[1]["g"])[is_closed].any()
+    g = np.where(is_closed, 0, inputs["g"])
+    for channels in (np.s_[..., first::4] for first in range(4)):
+        dg, wanted = (np.asarray(gradients["g"], np.float64)[channels] for _, gradients in (got, want))
+        assert measure(dg, wanted).rms < 2e-2
+        if g[channels].any():  # this sum trains a layer's log_rate
+            assert measure(*((g[channels] * x).sum(1) for x in (dg, wanted))).rms < 2e-2

@@ -10,8 +10,7 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.core.refusals import Unsupported
 from pallas_attn.testing.draws import Draw
-from pallas_attn.testing.errors import measure
-from tests.delta.problems import problem, shapes, with_channel_gates
+from tests.delta.problems import assert_channel_gradients, problem, shapes, with_channel_gates
 from tests.delta.test_compiles import training
 from tests.sharding.problems import IDS as SPLIT_IDS
 from tests.sharding.problems import mesh_of, problem_of
@@ -20,6 +19,7 @@ from tests.sharding.test_time import split
 from tests.support.compiling import compile_for, targeting
 from tests.support.packing import IDS, assert_padding_changes_nothing
 from tests.support.running import ON_GPU, assert_matches, ids_from, on, over
+from tests.support.sizes import assert_repeatable
 from tests.test_export import reloaded
 
 rule = pa.gated_delta_rule
@@ -47,23 +47,25 @@ def test_any_gate_with_packing_groups_and_l2norm(implementation):
     inputs = with_channel_gates(problem(IDS.shape[1], heads=2, key_dim=96, value_dim=80, states=()))
     inputs["beta"][:, ::7] = 0
     options = {"segment_ids": IDS, "return_state": True, "qk_l2norm": True}
-    (_, got), (_, want) = assert_matches(implementation, rule, inputs, **options)
-    is_closed = np.isinf(inputs["g"])
-    assert not np.asarray(got["g"])[is_closed].any()
-    # A channel that decays fast has a tiny dg, which the error over all channels would not see.
-    g = np.where(is_closed, 0, inputs["g"])
-    for channels in (np.s_[..., first::4] for first in range(4)):
-        dg, wanted = (np.asarray(gradients["g"], np.float64)[channels] for gradients in (got, want))
-        assert measure(dg, wanted).rms < 2e-2
-        if g[channels].any():  # this sum trains a layer's log_rate
-            assert measure(*((g[channels] * x).sum(1) for x in (dg, wanted))).rms < 2e-2
+    assert_channel_gradients(inputs, *assert_matches(implementation, rule, inputs, **options))
 
 
 @over("triton")
-def test_float16_with_a_state_for_each_document(implementation):
+def test_float16_behind_a_strong_gate_with_a_state_for_each_document(implementation):
+    """The initial state's gradient is far below float16's range."""
     ids = ids_from([(1, 66), (0, 2), (2, 4)], [(0, 72)])
     inputs = with_channel_gates(problem(72, batch=2, key_dim=24, value_dim=16, dtype="float16", states=(2,)))
-    assert_matches(implementation, rule, inputs, segment_ids=ids, max_segments=2, return_state=True)
+    inputs["g"][:, [0, 68]] = -20
+    assert_matches(implementation, rule, inputs, segment_ids=ids, max_segments=2)
+
+
+@over("triton on a GPU")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_many_heads_match_and_repeat(implementation, dtype):
+    sizes = {"batch": 3, "heads": 24, "key_heads": 12, "key_dim": 128, "value_dim": 128, "dtype": dtype}
+    inputs = with_channel_gates(problem(331, **sizes, states=()))
+    assert_channel_gradients(inputs, *assert_matches(implementation, rule, inputs, return_state=True))
+    assert_repeatable(on(implementation, rule), inputs)
 
 
 @over("triton")
@@ -139,7 +141,7 @@ def test_a_gate_for_each_value_channel_is_an_error():
 @pytest.mark.compiles
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    ("target", "dtype"), [(80, "bfloat16"), (86, "bfloat16"), (90, "bfloat16"), (100, "bfloat16"), (120, "float32")]
+    ("target", "dtype"), [(80, "bfloat16"), (86, "float16"), (90, "bfloat16"), (100, "bfloat16"), (120, "float32")]
 )
 def test_triton_compiles(target, dtype):
     inputs = channel_shapes(32, 1000, 2, 4, 128, 128, dtype, state=True)

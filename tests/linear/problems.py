@@ -22,6 +22,11 @@ def problem(time, *, queries=None, gated=False, states=None, sums=False, seed=0,
     return inputs
 
 
+def with_shared_keys(inputs, key_heads):
+    """Mamba-2's heads: q and k keep only their first ones, and the rest of the call keeps all."""
+    return inputs | {name: inputs[name][:, :, :key_heads] for name in "qk"}
+
+
 def shapes(batch, time, key_heads, heads, key_dim, value_dim, dtype="bfloat16", gated=False):
     """`problem` at a size that is only compiled."""
     sizes = Sizes(batch, time, key_heads, heads, key_dim, value_dim, dtype)

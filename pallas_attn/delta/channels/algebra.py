@@ -23,10 +23,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_attn.chunked.levels import Decays, Level, SpanSums, level_count
-from pallas_attn.chunked.ut_transform import dithered, invert_unit_lower
+from pallas_attn.chunked.levels import FROM_START, TO_END, Decays, GateGradient, Level, level_count
+from pallas_attn.chunked.ut_transform import beta_gradient, dithered, invert_unit_lower
 from pallas_attn.core.arrays import indices, keep
 from pallas_attn.core.matmul import Matmul
+from pallas_attn.delta.algebra import Gradients
 
 
 class Tokens(NamedTuple):
@@ -56,9 +57,8 @@ class Solved(NamedTuple):
 
 
 def decayed(dot: Matmul, tokens: Tokens, decays: Decays, scale: float) -> Decayed:
-    token, gate = indices(len(tokens.k), len(tokens.k))
-    from_start = decays(gate <= token)
-    to_end = decays(gate > token)
+    from_start = decays(FROM_START)
+    to_end = decays(TO_END)
     return Decayed(
         q_read=dot.round(scale * from_start * tokens.q),
         k_read=dot.round(from_start * tokens.k),
@@ -77,7 +77,7 @@ def level_pairs(dot: Matmul, tokens: Tokens, decays: Decays, number: jax.Array) 
     """One level's part of Z."""
     chunk, channels = tokens.k.shape
     level = Level(number, chunk)
-    factor = decays(level.spans(*indices(chunk, chunk)))
+    factor = decays(level.span)
     x = factor * jnp.where(level.reads(channels), tokens.q, tokens.k)
     # meets * (Y X^T)
     return keep(level.meets, dot(factor * tokens.k, dot.round(x).T))
@@ -125,32 +125,14 @@ def chunk_backward(
     return dv, d_state + dot(solved.decayed.k_read.T, -dv)
 
 
-class PairGradients(NamedTuple):
-    """What the gradients of all key channels share."""
-
-    d_pairs: jax.Array  # dZ off the diagonal, without the writer's beta
-    own: jax.Array  # [C]: its diagonal, scale * dO . W
-    dv_dot_v_new: jax.Array  # [C]
-
-
-def pair_gradients(
-    dot: Matmul, v_new_d_out: Float[Array, "C C"], dv_v_new: Float[Array, "C C"], scale: float
-) -> PairGradients:
-    """From W dO^T and dV W^T. The keys are readers too, whose cotangent is -dV."""
-    i, j = indices(*dv_v_new.shape)
-    return PairGradients(
-        d_pairs=dot.round(jnp.where(i < j, scale * v_new_d_out, -dv_v_new)),
-        own=scale * keep(i == j, v_new_d_out).sum(1),
-        dv_dot_v_new=keep(i == j, dv_v_new).sum(1),
-    )
-
-
-class StateProducts(NamedTuple):
-    """The sums over V that hold a state."""
+class Products(NamedTuple):
+    """The sums over V that the other gradients are made of."""
 
     d_out_state: jax.Array  # dO S^T
     dv_state: jax.Array  # dV S^T
     v_new_d_state: jax.Array  # W dS'^T
+    v_new_d_out: jax.Array  # W dO^T
+    dv_v_new: jax.Array  # dV W^T
     state_d_state: jax.Array  # [K]: the row sums of S * dS'
 
 
@@ -161,63 +143,67 @@ class _Sums(NamedTuple):
     dg: jax.Array
 
 
-def _through_states(tokens: Tokens, decays: Decays, spans: SpanSums, products: StateProducts, scale: float) -> _Sums:
-    row, column = indices(len(tokens.k), len(tokens.k))
-    from_start = decays(column <= row)
-    to_end = decays(column > row)
+def _through_states(
+    tokens: Tokens, decays: Decays, gate_gradient: GateGradient, products: Products, scale: float
+) -> _Sums:
+    from_start = decays(FROM_START)
+    to_end = decays(TO_END)
     dq = scale * from_start * products.d_out_state
     dk_read = -from_start * products.dv_state
     dk_write = to_end * products.v_new_d_state
     # dg = span^T dlog(decay), summed over from_start, to_end and across
-    dg = spans.gate_gradient(row <= column, tokens.q * dq + tokens.k * dk_read)
-    dg += spans.gate_gradient(row > column, tokens.beta[:, None] * tokens.k * dk_write)
+    dg = gate_gradient(FROM_START, tokens.q * dq + tokens.k * dk_read)
+    dg += gate_gradient(TO_END, tokens.beta[:, None] * tokens.k * dk_write)
     dg += (jnp.exp(tokens.g.sum(0)) * products.state_d_state)[None, :]
     return _Sums(dq, dk_read, dk_write, dg)
 
 
-class ChannelGradients(NamedTuple):
-    dq: jax.Array
-    dk: jax.Array
-    dg: jax.Array
-    by_write: jax.Array  # [C]: these channels' part of the sum that `beta_gradient` takes
-
-
-def channel_gradients(
-    dot: Matmul, spans: SpanSums, tokens: Tokens, pairs: PairGradients, products: StateProducts, scale: float
-) -> ChannelGradients:
-    """The gradients of the key channels that `tokens` holds."""
+def chunk_gradients(
+    dot: Matmul,
+    decays: Decays,
+    gate_gradient: GateGradient,
+    tokens: Tokens,
+    products: Products,
+    scale: float,
+    share: float,
+) -> Gradients:
+    """Given a `share` of the key channels, it returns their dq, dk and dg, and their part of dbeta."""
     chunk, channels = tokens.k.shape
     beta = tokens.beta[:, None]
-    decays = spans.decays(tokens.g)
+    i, j = indices(chunk, chunk)
+    # dZ off the diagonal, without the writer's beta. The keys are readers too, whose cotangent is -dV.
+    all_d_pairs = dot.round(jnp.where(i < j, scale * products.v_new_d_out, -products.dv_v_new))
+    d_own = scale * keep(i == j, products.v_new_d_out).sum(1)[:, None]
+    dv_dot_v_new = share * keep(i == j, products.dv_v_new).sum(1)
 
     def add_level(number: jax.Array, sums: _Sums) -> _Sums:
         level = Level(number, chunk)
-        row, column = indices(chunk, chunk)
-        reads = level.reads(channels)
-        factor = decays(level.spans(token=row, gate=column))
-        weighted = jnp.where(reads, factor, beta * factor)
-        x = weighted * jnp.where(reads, tokens.q, tokens.k)
-        y = weighted * tokens.k
-        d_pairs = keep(level.meets, pairs.d_pairs)
+        factor = decays(level.span)
+        read = keep(level.reads(channels), factor)
+        write = factor - read
+        written = write * (beta * tokens.k)
+        x = read * tokens.q + written
+        y = read * tokens.k + written
+        d_pairs = keep(level.meets, all_d_pairs)
         # dX = (meets * dZ)^T Y
         dx = dot(d_pairs.T, y)
         # dY = (meets * dZ) X
         dy = dot(d_pairs, x)
         return _Sums(
-            dq=sums.dq + keep(reads, factor * dx),
-            dk_read=sums.dk_read + keep(reads, factor * dy),
-            dk_write=sums.dk_write + keep(~reads, factor * (dx + dy)),
+            dq=sums.dq + read * dx,
+            dk_read=sums.dk_read + read * dy,
+            dk_write=sums.dk_write + write * (dx + dy),
             # dg += span^T (X * dX + Y * dY)
-            dg=sums.dg + spans.gate_gradient(level.spans(token=column, gate=row), x * dx + y * dy),
+            dg=sums.dg + gate_gradient(level.span, x * dx + y * dy),
         )
 
+    sums = _through_states(tokens, decays, gate_gradient, products, scale)
     # A loop, as the unrolled levels would not fit the registers.
-    sums = lax.fori_loop(0, level_count(chunk), add_level, _through_states(tokens, decays, spans, products, scale))
-    own = pairs.own[:, None]
-    dk_write = sums.dk_write + own * tokens.q
-    return ChannelGradients(
-        dq=sums.dq + own * beta * tokens.k,
+    sums = lax.fori_loop(0, level_count(chunk), add_level, sums)
+    dk_write = sums.dk_write + d_own * tokens.q
+    return Gradients(
+        dq=sums.dq + d_own * beta * tokens.k,
         dk=sums.dk_read + beta * dk_write,
         dg=sums.dg,
-        by_write=jnp.sum(tokens.k * dk_write, 1),
+        d_beta=beta_gradient(tokens.beta, dv_dot_v_new, jnp.sum(tokens.k * dk_write, 1)),
     )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.chunked.levels import finite_gates, level_count
+from pallas_attn.chunked.levels import decays_of, finite_gates, level_count
 from pallas_attn.chunked.packing import CHUNK, Documents, over_documents, starts_in_chunk
 from pallas_attn.chunked.scans import scan_chunks
 from pallas_attn.core.arrays import chunked, keep, unchunked
@@ -21,9 +21,7 @@ def _solve(options: Options, chunk: Inputs, first: jax.Array | None) -> Solved:
     gate_dot = float32_matmul(options.backend, chunk.v.dtype, precise=True)
     q, k = (l2norm(x) if options.l2norm else x for x in (chunk.q, chunk.k))
     tokens = Tokens(q, k, finite_gates(chunk.g, first), chunk.beta)
-
-    def decays(span: jax.Array) -> jax.Array:
-        return jnp.exp(gate_dot(span, tokens.g))
+    decays = decays_of(gate_dot, tokens.g)
 
     @jax.checkpoint  # so that the gradient holds one level's operands at a time
     def add_level(pairs: jax.Array, number: jax.Array) -> tuple[jax.Array, None]:

@@ -4,20 +4,16 @@ import dataclasses
 
 import jax
 
+from pallas_attn.chunked.triton.scan import ScanConfig
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.matmul import Matmul, kernel_matmul
+from pallas_attn.core.matmul import kernel_matmul
 from pallas_attn.gpu.triton.idioms import has_large_shared_memory
 from pallas_attn.gpu.triton.launch import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
-    backend: Backend
-    dot: Matmul
+class Config(ScanConfig):
     scale: float
-    chunk: int
-    scan_values: int  # columns of the state that one program of a scan carries
-    scan: Schedule
     gradient_keys: int  # columns of dq and dk that one program computes
     gradient_values: int  # columns of V that it sums over at a time
     gradient: Schedule
@@ -37,10 +33,11 @@ def choose(k: jax.Array, v: jax.Array, scale: float, backend: Backend) -> Config
     return Config(
         backend,
         kernel_matmul(backend, k.dtype),
-        scale,
+        key_dim,
         chunk=64 if is_16_bit else 32 if key_dim <= 128 else 16,
         scan_values=scan_values,
         scan=Schedule(4 if is_16_bit else 8, scan_stages),
+        scale=scale,
         gradient_keys=gradient_keys,
         gradient_values=min(value_dim, 64 if is_16_bit else 32),
         gradient=Schedule(4 if is_16_bit and gradient_keys < 128 else 8, stages=2 if is_roomy else 1),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.chunked.triton import Chunk, Packing
+from pallas_attn.chunked.triton.chunk import Chunk, Packing
 from pallas_attn.core.matmul import kernel_matmul
 from pallas_attn.delta import algebra
 from pallas_attn.delta.algebra import Solved

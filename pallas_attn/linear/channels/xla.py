@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_attn.chunked.levels import finite_gates
+from pallas_attn.chunked.levels import decays_of, finite_gates
 from pallas_attn.chunked.packing import CHUNK, Documents, over_documents, starts_in_chunk
 from pallas_attn.chunked.scans import scan_chunks
 from pallas_attn.core.arrays import chunked, keep, power_of_two, unchunked
 from pallas_attn.core.matmul import float32_matmul
-from pallas_attn.linear.algebra import Inputs, Options, State, elu_plus_one, state_or_zeros
+from pallas_attn.linear.algebra import Inputs, Options, State, elu_plus_one, normalized, state_or_zeros
 from pallas_attn.linear.channels import algebra
+from pallas_attn.linear.heads import over_heads
 
 
 class _Chunk(NamedTuple):
@@ -24,7 +24,7 @@ class _Chunk(NamedTuple):
     first: jax.Array | None
 
 
-def _one_key_head(options: Options, states: State, tokens: Inputs, documents: Documents) -> tuple[jax.Array, State]:
+def _one_state(options: Options, states: State, tokens: Inputs, documents: Documents) -> tuple[jax.Array, State]:
     """q is [time, group, K] here."""
     assert tokens.g is not None
     # The normalised gradient is a small difference of large terms, which one TF32 product cannot hold.
@@ -35,16 +35,22 @@ def _one_key_head(options: Options, states: State, tokens: Inputs, documents: Do
         q, k = (keep(documents.real, elu_plus_one(x)) for x in (q, k))
 
     def step(state: State, chunk: _Chunk) -> tuple[State, jax.Array]:
+        kv, k_sum = state
+        assert kv is not None
         gates = finite_gates(chunk.g, chunk.first)
+        decays = decays_of(gate_dot, gates)
 
-        def decays(span: jax.Array) -> jax.Array:
-            return jnp.exp(gate_dot(span, gates))
+        def of_head(q: jax.Array) -> tuple[State, jax.Array]:
+            prepared = algebra.prepare(dot, decays, algebra.Tokens(q, chunk.k, gates), options.scale)
+            out = algebra.outputs(dot, prepared, chunk.v, kv)
+            next_kv = algebra.next_state(dot, prepared, chunk.v, kv)
+            if k_sum is None:
+                return State(next_kv, None), out
+            out = normalized(out, algebra.divisors(prepared, k_sum))
+            return State(next_kv, algebra.next_key_sum(prepared, k_sum)), out
 
-        def of_head(q: jax.Array) -> jax.Array:
-            return algebra.outputs(dot, decays, options.scale * q, chunk.k, chunk.v, state)
-
-        out = jax.vmap(of_head, in_axes=1, out_axes=1)(chunk.q)
-        return algebra.next_state(dot, decays, chunk.k, chunk.v, gates, state), out
+        # The next state does not depend on q, so `vmap` finds it once for the group.
+        return jax.vmap(of_head, in_axes=1, out_axes=(None, 1))(chunk.q)
 
     size = min(CHUNK, power_of_two(len(k), least=2))
     first = None if documents.begin is None else starts_in_chunk(documents.begin, size)
@@ -54,12 +60,5 @@ def _one_key_head(options: Options, states: State, tokens: Inputs, documents: Do
 
 
 def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
-    group = inputs.q.shape[2] // inputs.k.shape[2]
-    one_row = jax.vmap(functools.partial(_one_key_head, options), in_axes=(1, 1, None), out_axes=1)
-
-    def run_chunks(tokens: Inputs, documents: Documents) -> tuple[jax.Array, State]:
-        tokens = tokens._replace(q=chunked(tokens.q, group, axis=2))
-        out, states = jax.vmap(one_row)(state_or_zeros(inputs, options), tokens, documents)
-        return lax.collapse(out, 2, 4).astype(inputs.v.dtype), states
-
+    run_chunks = functools.partial(over_heads, functools.partial(_one_state, options), state_or_zeros(inputs, options))
     return over_documents(run_chunks, inputs._replace(initial_state=None), segment_ids, options.max_segments)

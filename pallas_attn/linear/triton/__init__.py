@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from pallas_attn.chunked.packing import Documents
-from pallas_attn.chunked.triton import Packing
+from pallas_attn.chunked.triton.chunk import Packing
 from pallas_attn.core.arrays import power_of_two
 from pallas_attn.gpu.triton.launch import launch
 from pallas_attn.linear import passes

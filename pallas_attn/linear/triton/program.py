@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from pallas_attn.chunked.decay import log_between
 from pallas_attn.chunked.packing import CHUNK
-from pallas_attn.chunked.triton import Chunk, Packing
+from pallas_attn.chunked.triton.chunk import Chunk, Packing
 from pallas_attn.core.arrays import indices, keep
 from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul
 from pallas_attn.gpu.refs import Ref, block

@@ -1,4 +1,4 @@
-"""The chunk-parallel kernel for dq, dk, dg and dbeta. A program finds dZ, and then takes a few channels at a time."""
+"""The chunk-parallel kernel for dq, dk, dg and dbeta. A program takes some key channels, and sums over V."""
 
 import functools
 from typing import NamedTuple
@@ -8,20 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.chunked.triton import Chunk
-from pallas_attn.chunked.ut_transform import beta_gradient
-from pallas_attn.core.arrays import keep, shape_of, sum_groups
+from pallas_attn.chunked.triton.channels import Channels, Config
+from pallas_attn.core.arrays import keep, shape_of, sum_groups, unravel
 from pallas_attn.delta.algebra import Gradients
 from pallas_attn.delta.channels import algebra
-from pallas_attn.delta.channels.algebra import PairGradients, StateProducts
-from pallas_attn.delta.channels.triton.config import Config
-from pallas_attn.delta.channels.triton.tokens import TokenRefs
+from pallas_attn.delta.channels.algebra import Products
 from pallas_attn.gpu.refs import Ref, block
-from pallas_attn.gpu.triton.launch import Schedule, launch
+from pallas_attn.gpu.triton.launch import launch
 
 
 class Operands(NamedTuple):
-    tokens: TokenRefs
+    channels: Channels
+    beta: Ref  # head-major
     v_new: Ref
     dv: Ref
     d_out: Ref
@@ -33,80 +31,57 @@ class _Results(NamedTuple):
     dq: Ref  # [batch, time, heads, K], as are dk and dg
     dk: Ref
     dg: Ref
-    d_beta: Ref  # head-major
+    d_beta: Ref  # [key blocks, batch, heads, time]: each block of K has a share
 
 
-def _pair_gradients(config: Config, operands: Operands, chunk: Chunk, head: jax.Array) -> PairGradients:
+def _kernel(config: Config, scale: float, operands: Operands, results: _Results) -> None:
     dot = config.dot
+    key_blocks = config.key_dim // config.gradient_keys
+    head, key_block = unravel(pl.program_id(0), config.heads, key_blocks)
+    index = pl.program_id(1)
+    row = pl.program_id(2)
+    keys = block(key_block, config.gradient_keys)
+    chunk = operands.channels.chunk(config, row, index)
 
-    def add_products(value_block: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        v_new_d_out, dv_v_new = sums
+    def add_products(value_block: jax.Array, sums: Products) -> Products:
         columns = block(value_block, config.gradient_values)
-        v_new = chunk.load(operands.v_new, head, columns)
-        dv = chunk.load(operands.dv, head, columns)
-        d_out = chunk.load(operands.d_out, head, columns)
-        # W dO^T and dV W^T
-        return v_new_d_out + dot(v_new, d_out.T), dv_v_new + dot(dv, v_new.T)
-
-    zeros = jnp.zeros((config.chunk, config.chunk), jnp.float32)
-    value_blocks = operands.dv.shape[3] // config.gradient_values
-    v_new_d_out, dv_v_new = lax.fori_loop(0, value_blocks, add_products, (zeros, zeros))
-    return algebra.pair_gradients(dot, v_new_d_out, dv_v_new, config.scale)
-
-
-def _state_products(
-    config: Config, operands: Operands, chunk: Chunk, head: jax.Array, index: jax.Array, keys: pl.Slice
-) -> StateProducts:
-    dot = config.dot
-
-    def add_products(value_block: jax.Array, sums: StateProducts) -> StateProducts:
-        columns = block(value_block, config.gradient_values)
-        v_new = chunk.load(operands.v_new, head, columns)
-        dv = chunk.load(operands.dv, head, columns)
-        d_out = chunk.load(operands.d_out, head, columns)
-        state = operands.states[chunk.row, head, index, keys, columns]
-        d_state = operands.d_states[chunk.row, head, index, keys, columns]
-        return StateProducts(
+        v_new, dv, d_out = (chunk.load(ref, head, columns) for ref in (operands.v_new, operands.dv, operands.d_out))
+        state, d_state = (ref[row, head, index, keys, columns] for ref in (operands.states, operands.d_states))
+        return Products(
             d_out_state=sums.d_out_state + dot(d_out, state.T),  # dO S^T
             dv_state=sums.dv_state + dot(dv, state.T),  # dV S^T
             v_new_d_state=sums.v_new_d_state + dot(v_new, d_state.T),  # W dS'^T
+            v_new_d_out=sums.v_new_d_out + dot(v_new, d_out.T),  # W dO^T
+            dv_v_new=sums.dv_v_new + dot(dv, v_new.T),  # dV W^T
             state_d_state=sums.state_d_state + jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32), 1),
         )
 
-    tile = jnp.zeros((config.chunk, config.gradient_keys), jnp.float32)
-    zeros = StateProducts(tile, tile, tile, jnp.zeros(config.gradient_keys, jnp.float32))
-    return lax.fori_loop(0, operands.dv.shape[3] // config.gradient_values, add_products, zeros)
+    by_channel = jnp.zeros((config.chunk, config.gradient_keys), jnp.float32)
+    by_token = jnp.zeros((config.chunk, config.chunk), jnp.float32)
+    zeros = Products(
+        by_channel, by_channel, by_channel, by_token, by_token, jnp.zeros(config.gradient_keys, jnp.float32)
+    )
+    products = lax.fori_loop(0, operands.dv.shape[3] // config.gradient_values, add_products, zeros)
+    tokens = algebra.Tokens(*operands.channels.load(config, chunk, head, keys), operands.beta[chunk.of_head(head)])
+    spans = operands.channels.spans(config)
+    found = algebra.chunk_gradients(
+        dot, spans.decays(tokens.g), spans.gate_gradient, tokens, products, scale, share=1 / key_blocks
+    )
+    chunk.store(results.dq, head, keys, found.dq)
+    chunk.store(results.dk, head, keys, found.dk)
+    chunk.store(results.dg, head, keys, keep(chunk.real, found.dg))
+    results.d_beta[key_block, *chunk.of_head(head)] = found.d_beta
 
 
-def _kernel(config: Config, operands: Operands, results: _Results) -> None:
-    _, time, _, key_dim = operands.tokens.k.shape
-    head, index, row = map(pl.program_id, range(3))
-    chunk = Chunk(operands.tokens.packing, row, index, config.chunk, time)
-    pairs = _pair_gradients(config, operands, chunk, head)
-
-    def add_channels(key_block: jax.Array, by_write: jax.Array) -> jax.Array:
-        keys = block(key_block, config.gradient_keys)
-        products = _state_products(config, operands, chunk, head, index, keys)
-        tokens = operands.tokens.load(chunk, head, keys)
-        found = algebra.channel_gradients(config.dot, config.spans, tokens, pairs, products, config.scale)
-        chunk.store(results.dq, head, keys, found.dq)
-        chunk.store(results.dk, head, keys, found.dk)
-        chunk.store(results.dg, head, keys, keep(chunk.real, found.dg))
-        return by_write + found.by_write
-
-    by_write = lax.fori_loop(0, key_dim // config.gradient_keys, add_channels, jnp.zeros(config.chunk, jnp.float32))
-    beta = operands.tokens.beta[chunk.of_head(head)]
-    results.d_beta[chunk.of_head(head)] = beta_gradient(beta, pairs.dv_dot_v_new, by_write)
-
-
-def gradients(operands: Operands, config: Config) -> Gradients:
-    tokens = operands.tokens
-    batch, time, key_heads, _ = tokens.k.shape
-    _, heads, whole_time = tokens.beta.shape
-    tiles = jax.ShapeDtypeStruct(tokens.g.shape, tokens.k.dtype)
-    wanted = _Results(dq=tiles, dk=tiles, dg=shape_of(tokens.g), d_beta=shape_of(tokens.beta))
-    kernel = functools.partial(_kernel, config)
-    grid = heads, whole_time // config.chunk, batch
-    results = launch(kernel, "channels_gradients", operands, wanted, grid, Schedule(), config.backend)
-    d_beta = results.d_beta.swapaxes(1, 2)[:, :time]
+def gradients(operands: Operands, config: Config, scale: float) -> Gradients:
+    k, g = operands.channels.k, operands.channels.g
+    batch, time, key_heads, _ = k.shape
+    key_blocks = config.key_dim // config.gradient_keys
+    tiles = jax.ShapeDtypeStruct(g.shape, k.dtype)
+    shares = jax.ShapeDtypeStruct((key_blocks, *operands.beta.shape), jnp.float32)
+    wanted = _Results(dq=tiles, dk=tiles, dg=shape_of(g), d_beta=shares)
+    kernel = functools.partial(_kernel, config, scale)
+    grid = config.heads * key_blocks, operands.states.shape[2], batch
+    results = launch(kernel, "channels_gradients", operands, wanted, grid, config.gradient, config.backend)
+    d_beta = results.d_beta.sum(0).swapaxes(1, 2)[:, :time]
     return Gradients(sum_groups(results.dq, key_heads), sum_groups(results.dk, key_heads), results.dg, d_beta)

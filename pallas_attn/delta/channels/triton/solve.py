@@ -1,6 +1,7 @@
 """The chunk-parallel kernel that builds each chunk's T and P, and its decayed queries and keys."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,28 +9,31 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.levels import level_count
-from pallas_attn.chunked.triton import Chunk
+from pallas_attn.chunked.triton.channels import Channels, Config
 from pallas_attn.core.matmul import kernel_matmul
 from pallas_attn.delta.channels import algebra
-from pallas_attn.delta.channels.algebra import Decayed, Solved
-from pallas_attn.delta.channels.triton.config import Config
-from pallas_attn.delta.channels.triton.tokens import TokenRefs
+from pallas_attn.delta.channels.algebra import Decayed, Solved, Tokens
 from pallas_attn.gpu.refs import Ref, block
-from pallas_attn.gpu.triton.launch import Schedule, launch
+from pallas_attn.gpu.triton.launch import launch
 
 
-def _kernel(config: Config, operands: TokenRefs, results: Solved) -> None:
+class Operands(NamedTuple):
+    channels: Channels
+    beta: Ref  # head-major
+
+
+def _kernel(config: Config, scale: float, operands: Operands, results: Solved) -> None:
     dot = config.dot
-    _, time, _, key_dim = operands.k.shape
     head, index, row = map(pl.program_id, range(3))
-    chunk = Chunk(operands.packing, row, index, config.chunk, time)
+    chunk = operands.channels.chunk(config, row, index)
+    beta = operands.beta[chunk.of_head(head)]
     refs: Ref = results
 
     def add_channels(key_block: jax.Array, pairs: jax.Array) -> jax.Array:
         keys = block(key_block, config.solve_keys)
-        tokens = operands.load(chunk, head, keys)
-        decays = config.spans.decays(tokens.g)
-        decayed = algebra.decayed(dot, tokens, decays, config.scale)
+        tokens = Tokens(*operands.channels.load(config, chunk, head, keys), beta)
+        decays = operands.channels.spans(config).decays(tokens.g)
+        decayed = algebra.decayed(dot, tokens, decays, scale)
         refs.decayed.q_read[row, head, index, :, keys] = decayed.q_read
         refs.decayed.k_read[row, head, index, :, keys] = decayed.k_read
         refs.decayed.k_write[row, head, index, :, keys] = decayed.k_write
@@ -41,24 +45,22 @@ def _kernel(config: Config, operands: TokenRefs, results: Solved) -> None:
         return lax.fori_loop(0, level_count(config.chunk), add_level, pairs + algebra.own_pairs(tokens))
 
     zeros = jnp.zeros((config.chunk, config.chunk), jnp.float32)
-    pairs = lax.fori_loop(0, key_dim // config.solve_keys, add_channels, zeros)
+    pairs = lax.fori_loop(0, config.key_dim // config.solve_keys, add_channels, zeros)
     # bfloat16 operands in the inverse would double the output's error.
-    inverse_dot = dot if operands.k.dtype == jnp.float32 else kernel_matmul(config.backend, jnp.float16)
-    beta = operands.beta[chunk.of_head(head)]
-    inverse, scores = algebra.inverse_and_scores(dot, inverse_dot, pairs, beta, config.scale)
+    inverse_dot = kernel_matmul(config.backend, jnp.float16) if dot.dtype == jnp.bfloat16 else dot
+    inverse, scores = algebra.inverse_and_scores(dot, inverse_dot, pairs, beta, scale)
     refs.inverse[row, head, index] = inverse
     refs.scores[row, head, index] = scores
 
 
-def solve(operands: TokenRefs, config: Config) -> Solved:
+def solve(operands: Operands, config: Config, scale: float) -> Solved:
     """Each result has the leading axes [batch, heads, chunks]."""
     batch, heads, whole_time = operands.beta.shape
-    key_dim = operands.k.shape[3]
     chunks = whole_time // config.chunk
-    by_channel: Ref = jax.ShapeDtypeStruct((batch, heads, chunks, config.chunk, key_dim), operands.k.dtype)
-    by_token: Ref = jax.ShapeDtypeStruct((batch, heads, chunks, config.chunk, config.chunk), operands.k.dtype)
-    across: Ref = jax.ShapeDtypeStruct((batch, heads, chunks, key_dim), jnp.float32)
+    by_channel: Ref = jax.ShapeDtypeStruct((batch, heads, chunks, config.chunk, config.key_dim), config.dot.dtype)
+    by_token: Ref = jax.ShapeDtypeStruct((batch, heads, chunks, config.chunk, config.chunk), config.dot.dtype)
+    across: Ref = jax.ShapeDtypeStruct((batch, heads, chunks, config.key_dim), jnp.float32)
     results = Solved(Decayed(by_channel, by_channel, by_channel, across), inverse=by_token, scores=by_token)
-    kernel = functools.partial(_kernel, config)
+    kernel = functools.partial(_kernel, config, scale)
     grid = heads, chunks, batch
-    return launch(kernel, "channels_solve", operands, results, grid, Schedule(), config.backend)
+    return launch(kernel, "channels_solve", operands, results, grid, config.solve, config.backend)

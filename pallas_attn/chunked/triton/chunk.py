@@ -1,4 +1,4 @@
-"""What the recurrences' Triton kernels share: one chunk's tokens, gates and documents."""
+"""One chunk's tokens, gates and documents, inside a Triton kernel."""
 
 from typing import NamedTuple
 
@@ -73,6 +73,10 @@ class Chunk:
 
     def load(self, ref: Ref, head: jax.Array, columns: pl.Slice | slice = slice(None)) -> jax.Array:
         return load_rows(ref.at[self.row, self.tokens, head, columns], self.real)
+
+    def load_shared(self, ref: Ref, head: jax.Array, heads: int, columns: pl.Slice | slice = slice(None)) -> jax.Array:
+        """For one of `heads`, which share the array's own in groups."""
+        return self.load(ref, lax.div(head, heads // ref.shape[2]), columns)
 
     def store(self, ref: Ref, head: jax.Array, columns: pl.Slice, tile: jax.Array) -> None:
         store_rows(ref.at[self.row, self.tokens, head, columns], tile, self.inside)

@@ -1,0 +1,1 @@
+"""What the recurrences' Triton kernels share."""
