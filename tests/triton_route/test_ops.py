@@ -61,9 +61,12 @@ def test_the_printed_kernels_match_the_reference(name, printed_kernels_run):
 
 
 @needs_jax_triton
-def test_the_printed_kernels_of_a_gate_for_each_channel(printed_kernels_run):
+@pytest.mark.parametrize("op", [pa.gated_delta_rule, pa.linear_attention])
+def test_the_printed_kernels_of_a_gate_for_each_channel(op, printed_kernels_run):
     inputs = with_channel_gates(delta_problem(40, key_dim=16, value_dim=16, dtype="float32"))
-    assert_matches("jax_triton", pa.gated_delta_rule, inputs, segment_ids=ids_from([(1, 9), (0, 2), (2, 29)]))
+    if op is pa.linear_attention:
+        del inputs["beta"]
+    assert_matches("jax_triton", op, inputs, segment_ids=ids_from([(1, 9), (0, 2), (2, 29)]))
 
 
 @needs_jax_triton
