@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -12,6 +13,11 @@ _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_FLAGS"] = f"{_FLAGS} --xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
+# No test reads the source locations in a compiled program.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
+# Tracing makes millions of objects that stay in JAX's caches, where the collector would visit them again and again.
+gc.set_threshold(100_000, 50, 100)
 
 import hypothesis
 import jax
