@@ -16,7 +16,7 @@ from pallas_attn.testing.problems import Problem
 _DRAWS = 200
 
 
-def _check(problem: Problem) -> bool:
+def _check(title: str, problem: Problem) -> bool:
     arguments = properties.arguments_of(problem, np.random.default_rng(1))
     run = functools.partial(properties.with_gradients(problem), *arguments)
     got = run()
@@ -28,8 +28,8 @@ def _check(problem: Problem) -> bool:
         properties.assert_results_close(got, want, problem.tokens.dtype)
     except AssertionError as failure:
         verdict = f"FAILED: {failure}"
-    chosen = pallas_attn.explain(problem.op, **problem.arrays, **problem.options).chosen
-    print(f"{problem.op.__name__:<24}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
+    chosen = pallas_attn.explain(problem.op, **problem.arrays, **problem.layout, **problem.options).chosen
+    print(f"{title:<33}{chosen:<16}{error:<10.1e}{seconds * 1e3:>9.2f} ms  {verdict}", flush=True)
     return verdict == "ok"
 
 
@@ -55,8 +55,11 @@ def _main() -> int:
     time, heads, dim = (2048, 8, 128) if device.is_gpu else (256, 2, 64)
     print(f"jax {jax.__version__} on {device}: bfloat16, {time} tokens, {heads} heads of {dim}")
     print("Errors are relative RMS against the float32 reference, the worst of all outputs and gradients.\n")
-    print(f"{'op':<24}{'implementation':<16}{'error':<10}{'fwd + bwd':>12}")
-    results = [_check(problem) for problem in sizes.typical(time, heads, dim).values()]
+    print(f"{'op':<33}{'implementation':<16}{'error':<10}{'fwd + bwd':>12}")
+    results = [_check(problem.op.__name__, problem) for problem in sizes.typical(time, heads, dim).values()]
+    for problem in sizes.with_channel_gates(time, heads, dim).values():
+        results.append(_check(f"{problem.op.__name__}, channel gates", problem))
+    results.append(_check("flash_attention, page table", sizes.in_pages(time, heads, dim)))
     if arguments.thorough:
         print("\nRandom calls. To repeat one, pass its seed and --draws 1.")
         results.append(report.report_trials(range(arguments.seed, arguments.seed + arguments.draws)))

@@ -31,6 +31,8 @@ def test_the_self_check_passes_every_op(monkeypatch):
     report = subprocess.run([sys.executable, "-m", "pallas_attn"], cwd=ROOT, capture_output=True, text=True, check=True)
     passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic|cudnn) .* ok$", report.stdout, re.MULTILINE)
     assert len(passed) == len(set(passed) & set(pa.__all__)) == 6
+    variants = re.findall(r"^\w+, (channel gates|page table) .* ok$", report.stdout, re.MULTILINE)
+    assert variants == ["channel gates", "channel gates", "page table"]
 
 
 def test_importing_loads_no_kernel_back_end_flax_or_torch():

@@ -48,7 +48,8 @@ def test_draws_are_never_ignored():
 
 
 def on_each_op_that_has(implementation, time, heads):
-    found = [x for problem in sizes.typical(time, heads).values() for x in trials.implementations_for(problem)]
+    calls = *sizes.typical(time, heads).values(), *sizes.with_channel_gates(time, heads).values()
+    found = [x for problem in calls for x in trials.implementations_for(problem)]
     return [x for x in found if x.options["implementation"] == implementation] or pytest.skip("cannot run here")
 
 

@@ -32,6 +32,11 @@ class Problem(NamedTuple):
         """An array with the call's time axis and dtype."""
         return self.arrays["x" if "x" in self.arrays else "k"]
 
+    @property
+    def has_gradients(self) -> bool:
+        """The kernels that only decode have none."""
+        return self.op is not pallas_attn.gated_delta_rule_step and "page_table" not in self.layout
+
     def call(self, arrays: Keywords, layout: Keywords) -> Results:
         return self.op(**arrays, **layout, **self.options)
 
@@ -150,6 +155,12 @@ def delta(draw: CallDraw) -> Problem:
     return Problem(pallas_attn.gated_delta_rule, arrays, draw.packing(), options | state_options)
 
 
+def delta_with_channel_gates(draw: CallDraw) -> Problem:
+    problem = delta(draw)
+    problem.arrays["g"] = draw.channel_gates(draw.sizes.heads)
+    return problem
+
+
 def step(draw: CallDraw) -> Problem:
     sizes = draw.with_time(draw.pick(2, 5, 8) if draw.ordered else draw.pick(1, 1, 3, 8))
     arrays, options = _delta_tokens(draw)
@@ -196,6 +207,23 @@ def linear(draw: CallDraw) -> Problem:
     return Problem(pallas_attn.linear_attention, arrays, layout, options | {"causal": causal})
 
 
+def linear_with_channel_gates(draw: CallDraw) -> Problem:
+    draw.ordered = True  # a gate needs a causal call
+    problem = linear(draw)
+    problem.arrays["g"] = draw.channel_gates(draw.sizes.key_heads)
+    return problem
+
+
+def linear_with_shared_keys(draw: CallDraw) -> Problem:
+    """Mamba-2's heads: groups of value heads share q and k."""
+    draw.sizes = sizes = dataclasses.replace(draw.sizes, heads=draw.sizes.key_heads * draw.pick(2, 3, 8))
+    arrays: Keywords = draw.delta_rule_tokens(sizes)
+    leading, options = draw.states()
+    state: Keywords = {"kv": draw.normal(*leading, sizes.heads, sizes.key_dim, sizes.value_dim)}
+    arrays |= draw.some(g=draw.any_gates(sizes.heads), initial_state=pallas_attn.LinearState(**state))
+    return Problem(pallas_attn.linear_attention, arrays, draw.packing(), options)
+
+
 def softmax(draw: CallDraw) -> Problem:
     sizes = draw.with_time(min(draw.sizes.time, 1500))
     keys = sizes.time
@@ -217,6 +245,23 @@ def softmax(draw: CallDraw) -> Problem:
         arrays |= draw.some(bias=draw.normal(*leading, keys))
         layout |= draw.some(mask=draw.normal(*leading, keys) > -1)
     return Problem(pallas_attn.flash_attention, arrays, layout, options)
+
+
+def softmax_in_pages(draw: CallDraw) -> Problem:
+    """Decoding or a chunk of prefill. Rows may share pages, and unused entries lie outside the pool."""
+    sizes = draw.sizes
+    page_size = draw.pick(16, 32, 64, 256)
+    pages = 1 + min(sizes.time, 1500) // page_size
+    pool = sizes.batch * pages
+    queries = draw.pick(1, 1, 5, min(sizes.time, 200))
+    arrays: Keywords = draw.attention_tokens(dataclasses.replace(sizes, time=pages * page_size), queries)
+    arrays |= {name: arrays[name].reshape(pool, page_size, sizes.key_heads, -1) for name in "kv"}
+    arrays |= draw.some(sinks=draw.normal(sizes.heads))
+    lengths = draw.random.integers(1, pages * page_size + 1, sizes.batch, np.int32)
+    table = draw.random.integers(pool, size=(sizes.batch, pages), dtype=np.int32)
+    table[np.arange(pages) * page_size >= lengths[:, None]] = draw.pick(-1, pool)
+    options = {"causal": True} | draw.some(window=draw.pick(7, 100), soft_cap=5.0, return_lse=True)
+    return Problem(pallas_attn.flash_attention, arrays, {"page_table": table, "kv_lengths": lengths}, options)
 
 
 def softmax_of_many_queries(draw: CallDraw) -> Problem:
@@ -242,5 +287,10 @@ def convolution(draw: CallDraw) -> Problem:
 
 
 OPS = {make.__name__: make for make in (delta, linear, softmax, convolution, states, step)}
+# These calls run on kernels, or parts of kernels, of their own, so they are not left to chance.
+VARIANTS = {
+    make.__name__: make
+    for make in (delta_with_channel_gates, linear_with_channel_gates, linear_with_shared_keys, softmax_in_pages)
+}
 # For the property `sums`.
 LONG_SUMS = {"softmax": softmax_of_many_queries}

@@ -42,10 +42,10 @@ def pull_back(function: Callable[[Tree], Outputs], arrays: Tree, cotangents: obj
 
 
 def with_gradients(problem: Problem) -> jax.stages.Wrapped:
-    """(arrays, layout, cotangents) -> the results and the arrays' gradients. The decoding step has none."""
+    """(arrays, layout, cotangents) -> the results and the arrays' gradients, if the call has any."""
 
     def run(arrays: Keywords, layout: Keywords, cotangents: Results) -> tuple[Results, Keywords]:
-        if problem.op is pallas_attn.gated_delta_rule_step:
+        if not problem.has_gradients:
             return problem.call(arrays, layout), {}
         return pull_back(lambda arrays: problem.call(arrays, layout), arrays, cotangents)
 

@@ -37,7 +37,7 @@ def _report(problem: Problem, title: str, check: Callable[..., tuple[float, floa
     except Exception as error:
         is_too_large = "RESOURCE_EXHAUSTED" in str(error) and "Out of memory" in str(error)
         verdict = "skipped: out of memory" if is_too_large else f"FAILED: {type(error).__name__}: {error}"[:500]
-    print(f"{problem.op.__name__:<24}{problem.options['implementation']:<16}{title:<24}{verdict}", flush=True)
+    print(f"{problem.op.__name__:<24}{problem.options['implementation']:<16}{title:<36}{verdict}", flush=True)
     return not verdict.startswith("FAILED")
 
 
@@ -45,14 +45,18 @@ def _on_our_kernels(problem: Problem) -> list[Problem]:
     return [x for x in trials.implementations_for(problem) if x.options["implementation"] not in ("cudnn", "xla")]
 
 
+def _report_huge(problem: Problem, title: str, batch: int) -> list[bool]:
+    return [_report(x, title, sizes.assert_last_row_of_a_huge_batch, batch) for x in _on_our_kernels(problem)]
+
+
 def report_sizes() -> bool:
     """One at a time, as each may fill the GPU's memory."""
     results = []
     for title, (batch, time) in sizes.HUGE.items():
         for problem in sizes.typical(time, heads=1).values():
-            results += [
-                _report(x, title, sizes.assert_last_row_of_a_huge_batch, batch) for x in _on_our_kernels(problem)
-            ]
+            results += _report_huge(problem, title, batch)
+        for problem in sizes.with_channel_gates(time, heads=1).values():
+            results += _report_huge(problem, f"{title}, channel gates", batch)
     long = sizes.typical(10 * _LONG, heads=8)
     for name, problem in sizes.typical(_LONG, heads=8).items():
         for short in _on_our_kernels(problem) if name != "step" else ():

@@ -16,6 +16,7 @@ from pallas_attn.testing.properties import with_gradients
 # (batch, time), for 32 heads of 128.
 HUGE = {"over 2^31 elements": (9, 65536), "over 65535 heads": (2100, 16)}
 _HUGE_STEP = 4200  # rows, whose states are over both limits at once
+_PAGE_SIZE = 16
 
 
 def typical(time: int, heads: int, dim: int = 128) -> dict[str, Problem]:
@@ -40,6 +41,25 @@ def typical(time: int, heads: int, dim: int = 128) -> dict[str, Problem]:
         "convolution": Problem(pallas_attn.causal_conv1d, taps, {}, {}),
         "step": Problem(pallas_attn.gated_delta_rule_step, token | {"state": state}, {}, {}),
     }
+
+
+def with_channel_gates(time: int, heads: int, dim: int = 128) -> dict[str, Problem]:
+    """Both recurrences with a gate for each key channel, of which some never decay and some forget at once."""
+    draw = Draw(1)
+    rates = draw.random.choice(np.array([0, 0.02, 0.2, 20], np.float32), (heads, dim))
+    gates = {"g": draw.gates(1, time, heads, dim, rate=rates)}
+    problems = typical(time, heads, dim)
+    return {name: problems[name]._replace(arrays=problems[name].arrays | gates) for name in ("delta", "linear")}
+
+
+def in_pages(time: int, heads: int, dim: int = 128) -> Problem:
+    """One token of decoding, from shuffled pages of which the last is not full."""
+    draw = Draw(2)
+    arrays = draw.attention_tokens(Sizes(time=time, heads=heads, key_dim=dim, value_dim=dim), queries=1)
+    arrays |= {name: arrays[name].reshape(-1, _PAGE_SIZE, 1, dim) for name in "kv"}
+    table = draw.random.permutation(time // _PAGE_SIZE).astype(np.int32)
+    layout = {"page_table": table[None], "kv_lengths": np.array([time - 3], np.int32)}
+    return Problem(pallas_attn.flash_attention, arrays, layout, {})
 
 
 def _grown(arrays: Keywords, batch: int) -> dict[str, jax.Array]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pallas_attn
 from pallas_attn.core.backend import Compiler
 from pallas_attn.core.device import current_device
-from pallas_attn.testing.problems import LONG_SUMS, OPS, CallDraw, Problem
+from pallas_attn.testing.problems import LONG_SUMS, OPS, VARIANTS, CallDraw, Problem
 from pallas_attn.testing.properties import PROPERTIES
 
 _ONLY = {
@@ -18,6 +18,7 @@ _ONLY = {
 KINDS = [(op, name) for name in PROPERTIES for op in _ONLY.get(name, OPS)]
 KINDS += [(op, "matches") for op in ("delta", "linear", "softmax")] * 3  # these have the most options
 KINDS += [("linear", "scales")]
+KINDS += [(variant, "matches") for variant in VARIANTS]
 
 
 class Outcome(NamedTuple):
@@ -51,7 +52,7 @@ def run(seed: int) -> Outcome:
         packed=name == "packs",
         dtype={"scales": "float16", "sums": "bfloat16"}.get(name),
     )
-    choices = implementations_for((LONG_SUMS if name == "sums" else OPS)[op](draw))
+    choices = implementations_for((LONG_SUMS if name == "sums" else OPS | VARIANTS)[op](draw))
     if name == "sums" and not draw.large:  # an interpreter would take minutes
         choices = choices[-1:]
     # cuDNN declines the second call of a split, which has more keys than queries, and its range in float16 is its own.
