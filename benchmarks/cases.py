@@ -53,7 +53,23 @@ class Case(abc.ABC):
         return jax.lax.slice_in_dim(array[-1:], array.shape[axis] - array.shape[axis] // self.few, None, axis=axis)
 
     def describe(self) -> str:
-        return f"{self.batch} x {self.time}, {self.few}/{self.many} heads, K={self.key_dim}, V={self.value_dim}"
+        """The case in words."""
+        dtype = "" if self.dtype == "bfloat16" else self.dtype
+        packing = f"documents of {DOCUMENT}" if self.packed else ""
+        return ", ".join(filter(None, [self._tokens(), self._heads(), dtype, packing, *self._options()]))
+
+    def _tokens(self) -> str:
+        return f"{self.batch} × {self.time}"
+
+    def _heads(self) -> str:
+        count = self.many if self.few == self.many else f"{self.few}/{self.many}"
+        if self.key_dim == self.value_dim:
+            return f"{count} heads of {self.key_dim}"
+        return f"{count} heads, K={self.key_dim}, V={self.value_dim}"
+
+    def _options(self) -> list[str]:
+        """What else sets the case apart. An empty string is left out."""
+        return []
 
 
 class Draw:
@@ -94,6 +110,9 @@ class Delta(Case):
         arguments: dict[str, Any] = inputs | options
         return pallas_attn.gated_delta_rule(**arguments, qk_l2norm=self.l2norm, return_state=self.packed)
 
+    def _options(self) -> list[str]:
+        return ["no decay" * (not self.decays), "l2norm" * self.l2norm, "a state in and out" * self.packed]
+
 
 @dataclasses.dataclass(frozen=True)
 class DeltaOverDevices(Delta):
@@ -109,6 +128,9 @@ class DeltaOverDevices(Delta):
 
         return jax.shard_map(call, mesh=mesh, in_specs=along_time, out_specs=along_time)(inputs)
 
+    def _options(self) -> list[str]:
+        return [*super()._options(), "`sequence_axis` on a mesh of one GPU"]
+
 
 @dataclasses.dataclass(frozen=True)
 class DeltaWithChannelGates(Delta):
@@ -117,6 +139,9 @@ class DeltaWithChannelGates(Delta):
     def inputs(self) -> Arrays:
         gates = Draw(self, seed=50).normal(self.batch, self.time, self.many, self.key_dim)
         return super().inputs() | {"g": jax.nn.log_sigmoid(gates) / 16}
+
+    def _options(self) -> list[str]:
+        return ["a gate for each channel", *super()._options()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +158,9 @@ class DeltaStep(Delta):
         arguments: dict[str, Any] = inputs | options
         return pallas_attn.gated_delta_rule_step(**arguments, qk_l2norm=True)
 
+    def _options(self) -> list[str]:
+        return ["a decoding step in place"]
+
 
 @dataclasses.dataclass(frozen=True)
 class DeltaDraft(DeltaStep):
@@ -140,6 +168,9 @@ class DeltaDraft(DeltaStep):
 
     def layout(self) -> Arrays:
         return {"commit": jnp.zeros(self.batch, jnp.int32)}
+
+    def _options(self) -> list[str]:
+        return ["a step that verifies draft tokens"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,8 +188,8 @@ class Convolution(Case):
     def sample(self, array: jax.Array) -> jax.Array:
         return array[..., -self.key_dim :]
 
-    def describe(self) -> str:
-        return f"{self.batch} x {self.time}, {self.many * self.key_dim} channels"
+    def _heads(self) -> str:
+        return f"a convolution of {self.many * self.key_dim} channels"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,6 +219,9 @@ class DeltaLayer(Case):
 
     def sample(self, array: jax.Array) -> jax.Array:
         return array  # every parameter's gradient depends on the whole batch
+
+    def _tokens(self) -> str:
+        return f"one GatedDeltaNet, {super()._tokens()}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,8 +284,8 @@ class DeltaLayersStep(LayersStep):
     def _cache(self, layer: Any) -> Any:
         return layer.init_cache(self.batch)
 
-    def describe(self) -> str:
-        return f"{self.layers} GatedDeltaNet layers, {super().describe()}"
+    def _tokens(self) -> str:
+        return f"one token through {self.layers} GatedDeltaNet layers, batch {self.batch}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -271,8 +305,8 @@ class AttentionLayersStep(LayersStep):
         cache = layer.init_cache(self.batch, self.time + 48)
         return cache._replace(is_token=~cache.is_token, length=cache.length + self.time)
 
-    def describe(self) -> str:
-        return f"{self.layers} Attention layers, {super().describe()}"
+    def _tokens(self) -> str:
+        return f"one token through {self.layers} Attention layers, {super()._tokens()} keys"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -292,6 +326,9 @@ class Linear(Case):
         arguments: dict[str, Any] = inputs | options | {"feature_map": "elu+1" if self.normalize else None}
         return pallas_attn.linear_attention(**arguments, normalize=self.normalize)
 
+    def _options(self) -> list[str]:
+        return ["elu+1, normalised" * self.normalize, "a gate for each head" * self.decays]
+
 
 @dataclasses.dataclass(frozen=True)
 class LinearWithChannelGates(Linear):
@@ -300,6 +337,9 @@ class LinearWithChannelGates(Linear):
     def inputs(self) -> Arrays:
         gates = Draw(self, seed=50).normal(self.batch, self.time, self.few, self.key_dim)
         return super().inputs() | {"g": jax.nn.log_sigmoid(gates) / 16}
+
+    def _options(self) -> list[str]:
+        return [*super()._options(), "a gate for each channel"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -314,6 +354,9 @@ class LinearStep(Linear):
     def call(self, inputs: Arrays, **options: Any) -> Any:
         tokens, state = {name: inputs[name] for name in "qkv"}, pallas_attn.LinearState(inputs["kv"])
         return super().call(tokens, initial_state=state, return_state=True, **options)
+
+    def _options(self) -> list[str]:
+        return [*super()._options(), "a decoding step"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -330,6 +373,9 @@ class Softmax(Case):
         arguments: dict[str, Any] = inputs | options
         return pallas_attn.flash_attention(**arguments, causal=self.causal, window=self.window)
 
+    def _options(self) -> list[str]:
+        return ["not causal" * (not self.causal), f"a window of {self.window}" if self.window else ""]
+
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxStep(Softmax):
@@ -344,6 +390,9 @@ class SoftmaxStep(Softmax):
 
     def layout(self) -> Arrays:
         return {"kv_lengths": jnp.full(self.batch, self.time)}
+
+    def _tokens(self) -> str:
+        return f"decoding from {super()._tokens()} keys"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -364,6 +413,9 @@ class PagedSoftmaxStep(SoftmaxStep):
     def sample(self, array: jax.Array) -> jax.Array:
         is_pool = array.ndim == 4 and array.shape[1] == self.page_size
         return array[:, :, -1:] if is_pool else super().sample(array)
+
+    def _options(self) -> list[str]:
+        return [*super()._options(), f"shuffled pages of {self.page_size}"]
 
 
 CASES: dict[str, Case] = {

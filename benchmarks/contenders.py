@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.cases import Arrays, Case, Draw
+from benchmarks.cases import Arrays, Case, Draw, Softmax
 from benchmarks.peers import PEERS
 from pallas_attn.testing import errors
 from pallas_attn.testing.properties import pull_back
@@ -164,8 +164,10 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
 
 def measure(contender: InJax | InTorch) -> dict[str, Any]:
     figures, profiler = {}, timing.profile_torch if isinstance(contender, InTorch) else timing.profile_jax
+    case = contender.problem.case
+    rounds = 3 if isinstance(case, Softmax) and case.trains else 1  # at the power limit, the GPU's clock wanders
     for which in contender.problem.passes:
         error = contender.problem.check(which, contender.results(which))
-        figures[which] = timing.measure(functools.partial(contender.run, which), profiler)
+        figures[which] = timing.measure(functools.partial(contender.run, which), profiler, rounds)
         figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
     return figures

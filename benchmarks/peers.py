@@ -123,8 +123,9 @@ def _cudnn_packed(case: Softmax) -> Callable[..., Any]:
     """Given each document's offset, cuDNN skips what lies between documents. Only JAX's private wrapper takes them."""
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-    offsets = np.tile(np.array([*range(0, case.time, DOCUMENT), case.time], np.int32), (case.batch, 1))
-    lengths = np.diff(offsets)
+    starts = range(0, case.time, DOCUMENT)
+    offsets = np.array([[*starts, -1]] * case.batch, np.int32)
+    lengths = np.array([np.diff([*starts, case.time])] * case.batch, np.int32)
     options: dict[str, Any] = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
     options["mask_type"] = MaskType.PADDING_CAUSAL if case.causal else MaskType.PADDING
     return lambda q, k, v: dot_product_attention(q, k, v, scale=case.key_dim**-0.5, **options)

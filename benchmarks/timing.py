@@ -31,23 +31,31 @@ def profile_torch(work: Callable[[], object]) -> list[tuple[str, float]]:
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
-    return [(event.key, event.device_time_total) for event in profile.key_averages() if event.device_time_total]
+    kernels = [event for event in profile.key_averages() if event.device_time_total]
+    return [(kernel.key, kernel.device_time_total / kernel.count) for kernel in kernels for _ in range(kernel.count)]
 
 
-def measure(call_and_wait: Callable[[int], object], profiler: Profiler) -> dict[str, Any]:
-    """Microseconds for one call: `time` summed over its `kernels`, and the `wall` clock of queued calls."""
-    call_and_wait(3)
+def _wall_clock(call_and_wait: Callable[[int], object]) -> float:
     start = time.perf_counter()
     call_and_wait(2 * CALLS)
-    wall = (time.perf_counter() - start) / (2 * CALLS) * 1e6
+    return (time.perf_counter() - start) / (2 * CALLS) * 1e6
 
+
+def measure(call_and_wait: Callable[[int], object], profiler: Profiler, rounds: int = 1) -> dict[str, Any]:
+    """Microseconds for one call: `time` summed over its `kernels`, and the `wall` clock of queued calls.
+
+    The kernels' times are those of the median of `rounds` profiles.
+    """
+    call_and_wait(3)
+    wall = min(_wall_clock(call_and_wait) for _ in range(2))  # the first may still grow the pool of memory
+
+    profiles = [profiler(lambda: call_and_wait(CALLS)) for _ in range(rounds)]
+    events = sorted(profiles, key=lambda events: sum(microseconds for _, microseconds in events))[rounds // 2]
     kernels: dict[str, float] = collections.defaultdict(float)
-    events = profiler(lambda: call_and_wait(CALLS))
     for name, microseconds in events:
         kernels[name[:60]] += microseconds / CALLS
     if not kernels:
         raise RuntimeError("The profiler saw no GPU activity: is CUPTI installed, and no other profiler running?")
     shares = {name: round(share, 1) for name, share in sorted(kernels.items(), key=lambda item: -item[1])}
-    figures = {"time": round(sum(kernels.values()), 1), "wall": round(wall, 1), "kernels": shares}
-    # torch's profiler has already summed the launches of each kernel.
-    return figures if profiler is profile_torch else figures | {"launches": len(events) / CALLS}
+    total = round(sum(kernels.values()), 1)
+    return {"time": total, "wall": round(wall, 1), "kernels": shares, "launches": len(events) / CALLS}

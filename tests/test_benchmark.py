@@ -1,7 +1,6 @@
 """The benchmark's processes, checks and reports, at a size that needs no GPU."""
 
 import json
-import pathlib
 
 import jax
 import pytest
@@ -9,7 +8,7 @@ import pytest
 pytest.importorskip("tqdm", reason="needs the bench extra")
 pytest.importorskip("matplotlib", reason="needs the bench extra")
 
-from benchmarks import contenders, report, workers
+from benchmarks import contenders, manual, report, workers
 from benchmarks.cases import (
     AttentionLayersStep,
     Convolution,
@@ -18,11 +17,14 @@ from benchmarks.cases import (
     DeltaLayersStep,
     DeltaStep,
     LayersStep,
+    Linear,
+    PagedSoftmaxStep,
     Softmax,
     SoftmaxStep,
 )
+from benchmarks.peers import PEERS
 
-CASE = Delta(2, 70, 2, 4, 16, 16, packed=True)
+CASE = Linear(2, 20, 2, 4, 16, 16, packed=True)
 
 
 def test_a_worker_compiles_checks_and_reports(tmp_path):
@@ -49,8 +51,10 @@ def test_a_wrong_result_is_not_timed():
 @pytest.mark.parametrize(
     "case",
     [
+        Delta(2, 20, 2, 4, 16, 16, packed=True),
         Softmax(2, 70, 2, 4, 16, 16, packed=True),
         SoftmaxStep(2, 70, 2, 4, 16, 16),
+        PagedSoftmaxStep(2, 64, 2, 4, 16, 16, page_size=16),
         DeltaStep(2, 1, 2, 4, 16, 16),
         Convolution(2, 70, 2, 2, 16, 16),
         pytest.param(DeltaLayer(2, 70, 8, 16, 16, 16, "float16", features=32), marks=pytest.mark.flax),
@@ -68,7 +72,20 @@ def test_each_kind_of_case_passes_its_check_and_runs_again(case):
 
 
 def test_the_manual_shows_the_recorded_results():
-    root = pathlib.Path(__file__).parent.parent
-    results, page = json.loads((root / "benchmarks/results/latest.json").read_text()), root / "docs/benchmarks.md"
-    for initials in "GKR", "L", "SD", "CN":
-        assert report.table(report.only(results, initials)) in page.read_text()
+    results = json.loads((manual.RESULTS / "latest.json").read_text())
+    for page in manual.PAGES:
+        text = page.read_text(encoding="utf-8")
+        assert "<!-- end -->" in text
+        assert manual.rewritten(text, results) == text, "run python -m benchmarks.manual"
+
+
+def test_a_speed_up_is_over_the_fastest_peer_of_each_pass():
+    def times(forward, training):
+        return {"forward": {"time": forward, "kernels": {}}, "training": {"time": training, "kernels": {}}}
+
+    timed = {"default": times(10, 40), "triton": times(1, 1), "fla": times(20, 30), "flashqla": times(15, 80)}
+    case = {"contenders": timed | {"cudnn_frontend": {"failed": "wrong"}}}
+    assert manual.speed_ups(case) == {"forward": (1.5, "FlashQLA"), "training": (0.75, "FLA")}
+    assert set(manual.PEER_NAMES) == set(PEERS)
+    panels = manual.headline_chart({"card": "a card", "cases": {"G2": case}}).axes
+    assert [bar.get_width() for panel in panels for bar in panel.patches] == [1.5, 0.75]

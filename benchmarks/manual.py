@@ -1,0 +1,270 @@
+"""Rewrites the manual's charts and tables from the recorded results.
+
+A page marks each part that is written here with `<!-- name -->` above it and `<!-- end -->` below.
+"""
+
+import argparse
+import json
+import pathlib
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from benchmarks import report
+from benchmarks.report import TITLES
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ROOT = pathlib.Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks/results"
+PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md"
+
+# JSON: a whole run, one of its cases, and one contender's figures on that case.
+Results = dict[str, Any]
+Case = dict[str, Any]
+Figures = dict[str, Any]
+
+# The README's chart. The shapes are those of one layer of the model named.
+HEADLINES = {
+    "G2": "Qwen3-Next: gated delta rule, 4 × 4k tokens",
+    "G4": "Qwen3.5-397B, 1/8 of its heads: gated delta rule, 32k",
+    "G8": "OLMo-Hybrid's head dims: gated delta rule, 4 × 4k",
+    "K2": "Kimi Linear: Kimi Delta Attention, 4 × 4k",
+    "L7": "GLA, heads of 128, 4 × 4k",
+    "L2": "Linear attention, heads of 128, 4 × 4k",
+    "S4": "Qwen3-Next: softmax, 2 × 8k",
+    "S8": "Kimi Linear's head dims: softmax, 4 × 4k",
+    "S1": "Llama 3 8B: softmax, 2 × 8k",
+    "S7": "Llama 3 8B: softmax, packed documents",
+    "S6": "Softmax in float32, 2 × 4k",
+    "D2": "Qwen3-Next: decoding from 128k keys",
+    "D1": "Llama 3 8B: decoding from 8 × 32k keys",
+}
+PEER_NAMES = {
+    "fla": "FLA",
+    "flashqla": "FlashQLA",
+    "cudnn_frontend": "cuDNN FE",
+    "cudnn": "cuDNN",
+    "mha": "Pallas mha",
+    "torch": "torch SDPA",
+    "flex": "FlexAttention",
+}
+_SECTIONS = {"delta rule": "GKR", "linear attention": "L", "softmax": "SD", "layers": "CN"}  # by their labels' initials
+_PROFILED = "G2", "K1", "L2", "L7", "S4"
+_NOISE = 0.05  # a smaller loss is within the spread from run to run
+_LONG_GAPS = 1.2  # the wall clock over the kernels' time, from which it is shown
+
+
+class SpeedUp(NamedTuple):
+    factor: float
+    peer: str
+
+
+class Bar(NamedTuple):
+    length: float
+    text: str
+
+
+def _timed(case: Case) -> dict[str, Figures]:
+    return {name: figures for name, figures in case["contenders"].items() if "failed" not in figures}
+
+
+def _peers(case: Case) -> dict[str, Figures]:
+    return {name: figures for name, figures in _timed(case).items() if name in PEER_NAMES}
+
+
+def _cases(results: Results) -> dict[str, Case]:
+    return {label: case for label, case in results["cases"].items() if "default" in _timed(case)}
+
+
+def speed_ups(case: Case) -> dict[str, SpeedUp]:
+    """The default's speed-up in each pass, over the peer that is fastest in that pass."""
+    found = {}
+    for which, ours in case["contenders"]["default"].items():
+        if times := {name: figures[which]["time"] for name, figures in _peers(case).items()}:
+            fastest = min(times, key=times.__getitem__)
+            found[which] = SpeedUp(times[fastest] / ours["time"], PEER_NAMES[fastest])
+    return found
+
+
+def _implementation(kernels: dict[str, float]) -> str:
+    """What the default took, from the names of the kernels that ran."""
+    names = " ".join(kernels)
+    if "cudnn" in names:
+        return "cudnn"
+    if "mosaic_gpu" in names:
+        return "mosaic"
+    return "triton" if re.search(r"\b(delta|channels|linear|softmax|conv|layer)_", names) else "xla"
+
+
+def _bars(case: Case) -> dict[str, Bar]:
+    """Where the default hands a call to cuDNN, a ratio to cuDNN would only show the noise."""
+    bars = {}
+    for which, (factor, peer) in speed_ups(case).items():
+        is_cudnn = _implementation(case["contenders"]["default"][which]["kernels"]) == "cudnn"
+        bars[which] = Bar(1, "calls cuDNN") if is_cudnn and peer == "cuDNN" else Bar(factor, f"{factor:.2f} × {peer}")
+    return bars
+
+
+def _headlines(results: Results) -> dict[str, dict[str, Bar]]:
+    contested = {label: case for label, case in _cases(results).items() if _peers(case)}
+    return {title: _bars(contested[label]) for label, title in HEADLINES.items() if label in contested}
+
+
+def headline_chart(results: Results) -> "Figure":
+    from matplotlib.figure import Figure
+
+    rows = _headlines(results)
+    longest = max(bar.length for row in rows.values() for bar in row.values())
+    figure = Figure(figsize=(10, 1.1 + 0.3 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, (which, title) in zip(panels, TITLES.items(), strict=True):
+        for place, row in enumerate(rows.values()):
+            if which in row:
+                factor, text = row[which]
+                colour = "#c9553d" if factor < 1 - _NOISE else "#9aa5b1" if factor < 1 + _NOISE else "#2f7ab9"
+                panel.barh(place, factor, 0.68, color=colour)
+                panel.text(max(factor, 1), place, f" {text}", va="center", fontsize=9)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=title, xlim=(0, 1.45 * max(longest, 1.5)), xticks=range(int(longest) + 2))
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(axis="y", length=0)
+    panels[0].set_yticks(range(len(rows)), list(rows))
+    panels[0].set_ylim(len(rows) - 0.4, -0.6)
+    figure.suptitle(f"Speed-up over the fastest peer timed, on one {results['card']}")
+    return figure
+
+
+def _times(figures: Figures, key: str = "time") -> str:
+    """Forward / forward + backward."""
+    values = (figures[which][key] for which in TITLES if which in figures)
+    return " / ".join(f"{value:.1f}".removesuffix(".0") if value < 20 else f"{value:.0f}" for value in values)
+
+
+def _markdown(heads: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows]) if rows else ""
+
+
+def _section(results: Results, initials: str) -> str:
+    rows = []
+    for label, case in _cases(report.only(results, initials)).items():
+        ours = case["contenders"]["default"]
+        peers = "; ".join(f"{PEER_NAMES[name]} {_times(figures)}" for name, figures in _peers(case).items())
+        factors = " / ".join(f"{found.factor:.2f}" for found in speed_ups(case).values())
+        floor = " / ".join(f"{time:.0f}" for time in case["floor"].values())
+        taken = " / ".join(dict.fromkeys(_implementation(one_pass["kernels"]) for one_pass in ours.values()))
+        rows.append([label, case["shape"], _times(ours), taken, floor, peers, factors])
+    columns = 7 if any(row[-1] for row in rows) else 5
+    heads = ["case", "shape", "default", "runs on", "floor", "peers", "speed-up"]
+    return _markdown(heads[:columns], [row[:columns] for row in rows])
+
+
+def _named_implementations(results: Results) -> str:
+    cases = _cases(results)
+    names = list(dict.fromkeys(name for case in cases.values() for name in _timed(case) if name not in PEER_NAMES))
+    rows = []
+    for label, case in cases.items():
+        timed = _timed(case)
+        if len(timed) - len(_peers(case)) > 1:
+            rows.append([label, case["shape"], *(_times(timed[name]) if name in timed else "" for name in names)])
+    return _markdown(["case", "shape", *names], rows)
+
+
+def _has_long_gaps(figures: Figures) -> bool:
+    return any(one_pass["wall"] > _LONG_GAPS * one_pass["time"] for one_pass in figures.values())
+
+
+def _wall_clock(results: Results) -> str:
+    rows = []
+    for label, case in _cases(results).items():
+        shown = {"default": case["contenders"]["default"]} | _peers(case)
+        if label[0] == "N" or (label[0] != report.LENGTHS and any(map(_has_long_gaps, shown.values()))):
+            for name, figures in shown.items():
+                launches = _times(figures, "launches") if "launches" in figures["forward"] else ""
+                row = [label, case["shape"]] if name == "default" else ["", ""]
+                rows.append([*row, PEER_NAMES.get(name, name), _times(figures), _times(figures, "wall"), launches])
+    return _markdown(["case", "shape", "of", "kernels", "wall clock", "launches"], rows)
+
+
+def _kernels(results: Results) -> str:
+    rows = []
+    for label, case in _cases(results).items():
+        if label in _PROFILED:
+            training = case["contenders"]["default"]["training"]
+            large = {name: time for name, time in training["kernels"].items() if time > 0.03 * training["time"]}
+            names = (
+                re.sub(r"^void |_mosaic_gpu_kernel|generated_fort_native_|_wgmma.*|[<(].*", "", name) for name in large
+            )
+            shares = ", ".join(f"`{name}` {time:.0f}" for name, time in zip(names, large.values(), strict=True))
+            rows.append([label, case["shape"], shares])
+    return _markdown(["case", "shape", "the kernels of a training step"], rows)
+
+
+def _not_timed(results: Results) -> list[list[str]]:
+    """The peers' times from other runs, for the cases on which this run lacks them."""
+    others = json.loads((RESULTS / "other_runs.json").read_text())
+    return [
+        [label, case["shape"], PEER_NAMES[name], " / ".join(map(str, times))]
+        for label, case in _cases(results).items()
+        for name, times in others.get(label, {}).items()
+        if name not in _peers(case)
+    ]
+
+
+def _other_runs(results: Results) -> str:
+    if not (rows := _not_timed(results)):
+        return ""
+    text = "These times are from other runs on an H100, by the same method, so no speed-up above counts them."
+    return f"## Peers that this run lacks\n\n{text}\n\n{_markdown(['case', 'shape', 'peer', 'its time'], rows)}"
+
+
+def _run(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    failed = [
+        f"{PEER_NAMES.get(name, name)} on {label}"
+        for label, case in results["cases"].items()
+        for name in case["contenders"]
+        if name not in _timed(case)
+    ]
+    text = f"The tables and charts are from one run on one {results['card']}, with {versions}."
+    return text + (f"\nThese failed, and have no time: {', '.join(failed)}." if failed else "")
+
+
+def _chart_with_its_text(results: Results) -> str:
+    """The alternative text has the chart's figures, for whoever cannot see it."""
+    rows = [f"{title}: {' / '.join(bar.text for bar in row.values())}" for title, row in _headlines(results).items()]
+    text = f"![Speed-ups, forward / forward + backward. {'. '.join(rows)}](benchmarks/results/headlines.png)"
+    if missing := dict.fromkeys(peer for label, _, peer, _ in _not_timed(results) if label in HEADLINES):
+        place = "[other runs](docs/benchmarks.md#peers-that-this-run-lacks)"
+        text += f"\n\nSome times of {', '.join(missing)} are from {place}, and the chart does not count them."
+    return text
+
+
+def rewritten(page: str, results: Results) -> str:
+    parts = {name: _section(results, initials) for name, initials in _SECTIONS.items()} | {
+        "headlines": _chart_with_its_text(results),
+        "run": _run(results),
+        "implementations": _named_implementations(results),
+        "wall clock": _wall_clock(results),
+        "kernels": _kernels(results),
+        "other runs": _other_runs(results),
+    }
+
+    def replacement(match: re.Match[str]) -> str:
+        return "\n\n".join(filter(None, [f"<!-- {match[1]} -->", parts[match[1]], "<!-- end -->"]))
+
+    return re.sub(r"<!-- ([a-z ]+) -->\n.*?<!-- end -->", replacement, page, flags=re.DOTALL)
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.manual", description=__doc__).parse_args()
+    results = json.loads((RESULTS / "latest.json").read_text())
+    headline_chart(results).savefig(RESULTS / "headlines.png", dpi=110)
+    if report.only(results, report.LENGTHS)["cases"]:
+        report.length_chart(results).savefig(RESULTS / "lengths.png", dpi=110)
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
