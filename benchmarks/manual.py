@@ -226,7 +226,8 @@ def _run(results: Results) -> str:
         for name in case["contenders"]
         if name not in _timed(case)
     ]
-    text = f"The tables and charts are from one run on one {results['card']}, with {versions}."
+    runs = "one run" if results.get("runs", 1) == 1 else f"{results['runs']} runs, each case from one,"
+    text = f"The tables and charts are from {runs} on one {results['card']}, with\n{versions}."
     return text + (f"\nThese failed, and have no time: {', '.join(failed)}." if failed else "")
 
 
