@@ -6,15 +6,13 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.core.arrays import keep, reciprocal, shape_of
+from pallas_attn.core.arrays import keep, reciprocal
 from pallas_attn.core.autodiff import Passes, run_kernels
 from pallas_attn.softmax import decoding, loss_scale
 from pallas_attn.softmax.algebra import Inputs, Logits, Options, SoftmaxState, delta_of
 from pallas_attn.softmax.mask import Geometry, Layout, Mask
 from pallas_attn.softmax.paging import Pages
-from pallas_attn.softmax.work import Gradients, Kernels, Side, Work
-
-_WIDEST_PAIRED = 128  # the head dim up to which the registers hold the sums of both dk and dv
+from pallas_attn.softmax.work import Kernels, Side, Work
 
 Outputs = tuple[jax.Array, jax.Array]  # the output and the lse
 Residuals = tuple[jax.Array, SoftmaxState]  # the output, and each [batch, heads, queries]'s final state
@@ -97,13 +95,8 @@ def backward(
         scaled_delta = delta * jnp.repeat(scales, work.group, axis=1)[..., None]
         work = dataclasses.replace(work, statistics=logits.statistics(state, scaled_delta), loss_scales=scales)
         options = loss_scale.with_large_weights(options)
-    dq = kernels.gradients(work, Gradients(shape_of(q)), options).dq_or_dk
-    for_keys = _for_keys(work, mask)
-    if max(work.head_dims) <= _WIDEST_PAIRED:
-        dk, dv = kernels.gradients(for_keys, Gradients(shape_of(k), shape_of(v)), options)
-    else:
-        dk = kernels.gradients(for_keys, Gradients(shape_of(k)), options).dq_or_dk
-        dv = kernels.gradients(for_keys, Gradients(dv=shape_of(v)), options).dv
+    dq = kernels.query_gradients(work, options)
+    dk, dv = kernels.key_gradients(_for_keys(work, mask), options)
     return Inputs(dq, dk, dv, d_bias, d_sinks)
 
 

@@ -34,13 +34,6 @@ class Side(NamedTuple):
         return [array for array in self if array is not None]
 
 
-class Gradients(NamedTuple):
-    """Of the resident side. None is one that is not wanted."""
-
-    dq_or_dk: Ref = None
-    dv: Ref = None
-
-
 class Place(NamedTuple):
     """What one block works on."""
 
@@ -120,10 +113,6 @@ class Work:
     def streamed_heads(self) -> int:
         """How many heads stream past one resident head."""
         return self.group if self.keys_are_resident else 1
-
-    @property
-    def gradient_kernel_name(self) -> str:
-        return f"softmax_{'key' if self.keys_are_resident else 'query'}_gradients"
 
     def heads_of(self, resident_head: jax.Array, member: Index) -> tuple[jax.Array, jax.Array]:
         """The query head and the streamed head, for one of a resident head's `streamed_heads`."""
@@ -257,8 +246,8 @@ class Kernels:
     # From the initial state, [batch, heads] or None for `EMPTY`, to `Work.forward_results`.
     attend: Callable[[Work, SoftmaxState | None, Options], tuple[jax.Array, SoftmaxState]]
     merge: Callable[[Splits, Options], tuple[jax.Array, SoftmaxState]]
-    # Its second argument holds the `jax.ShapeDtypeStruct` of each gradient that is wanted.
-    gradients: Callable[[Work, Gradients, Options], Gradients]
+    query_gradients: Callable[[Work, Options], jax.Array]  # dq, with the queries resident
+    key_gradients: Callable[[Work, Options], tuple[jax.Array, jax.Array]]  # dk and dv, with the keys resident
     # None if the implementation declines a bias.
     bias_gradient: Callable[[Work, Options], jax.Array] | None
     # How many blocks split-K should give each SM.

@@ -13,7 +13,8 @@ from pallas_attn.softmax.work import Kernels
 KERNELS = Kernels(
     attend=forward.attend,
     merge=merge.merge,
-    gradients=backward.gradients,
+    query_gradients=backward.query_gradients,
+    key_gradients=backward.key_gradients,
     bias_gradient=None,
     blocks_per_core=1,  # one block's rings fill the shared memory
 )

@@ -1,7 +1,7 @@
-"""The backward kernel, for either side.
+"""The backward kernels: one for dq, and one for dk and dv.
 
-With the keys resident, it holds S, P, dP and dS transposed. Either way P and dS are then wgmma's left operands, which
-it takes straight from registers.
+With the keys resident, a kernel holds S, P, dP and dS transposed. On either side P and dS are then wgmma's left
+operands, which it takes straight from registers.
 """
 
 import dataclasses
@@ -12,111 +12,159 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.core.arrays import chunked, resize, round_up, shape_of
-from pallas_attn.gpu.mosaic import idioms
+from pallas_attn.core.arrays import chunked, round_up, shape_of
+from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 from pallas_attn.gpu.refs import Ref
-from pallas_attn.softmax.algebra import Logits, Options, score_gradients, spread
-from pallas_attn.softmax.mosaic import panels, pipeline
-from pallas_attn.softmax.mosaic.pipeline import Consumer, take
-from pallas_attn.softmax.work import Gradients, Side, Work
+from pallas_attn.softmax.algebra import Logits, Options, score_gradients
+from pallas_attn.softmax.mosaic import panels, pipeline, schedule, wide_keys
+from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, Operands, take
+from pallas_attn.softmax.work import Work
 
-_LSE, _DELTA = range(2)  # the order of the two statistics that these kernels read
+# The most columns of dk and dv together that a warpgroup's registers hold. A soft cap needs room for its slope.
+_WIDEST_SUMS = 320
+_WIDEST_SUMS_WITH_CAP = 256
 
 
-def _step(
-    logits: Logits,
-    consumer: Consumer,
-    resident_statistics: list[jax.Array],
-    loss_scale: jax.Array | None,
-    step: jax.Array,
-    sums: Gradients,
-) -> Gradients:
-    """Adds one streamed tile to the sums. The statistics of queries that are not resident come through a ring."""
+def _move_on(consumer: Consumer) -> None:
+    """The gradients leave through the resident tokens' buffers, so the next job's tokens have to wait for that."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    consumer.load_next_job()
+
+
+def _sum_dq(logits: Logits, consumer: Consumer, result: Ref) -> None:
     job = consumer.job
     rings = job.buffers.rings
-    wants_dq_or_dk = sums.dq_or_dk is not None
-    wants_dv = sums.dv is not None
-    resident = consumer.resident()
-    streamed = Side(take(rings.q_or_k, step), take(rings.do_or_v, step))
-    streamed_statistics = None if rings.statistics is None else take(rings.statistics, step)
+    statistics = job.work.statistics
+    assert statistics is not None
+    lse = idioms.load_vector(statistics.lse.at[job.row, job.head, consumer.tokens])
+    delta = idioms.load_vector(statistics.delta.at[job.row, job.head, consumer.tokens])
+    loss_scale = job.work.loss_scale_at(job.place)
 
-    def statistic(index: int) -> jax.Array:
-        if streamed_statistics is None:
-            return idioms.spread(resident_statistics[index], job.columns)
-        return idioms.per_column(streamed_statistics.at[index])
+    def add_tile(step: jax.Array, dq: jax.Array) -> jax.Array:
+        q, d_out = consumer.resident()
+        k = take(rings.q_or_k, step)
+        v = take(rings.do_or_v, step)
 
-    def weights_and_d_scores(products: Ref, d_weights: Ref = None) -> tuple[jax.Array, jax.Array | None]:
-        # S = Q K^T, or S^T = K Q^T
-        panels.add_transposed_product(products, resident.q_or_k, streamed.q_or_k)
-        pending = 0
-        if wants_dq_or_dk:
-            # dP = dO V^T, or dP^T = V dO^T
-            pending = panels.add_transposed_product(d_weights, resident.do_or_v, streamed.do_or_v)
-        scores, slope = logits.scores(idioms.finished(products, pending))
-        weights = logits.weights(consumer.hide(scores, step), statistic(_LSE))
-        if not wants_dq_or_dk:
-            return weights, None
-        d_weights = idioms.finished(d_weights)
-        if not wants_dv:
+        def find_d_scores(products: Ref, d_weights: Ref) -> jax.Array:
+            # S = Q K^T
+            panels.add_transposed_product(products, q, k)
+            # dP = dO V^T
+            pending = panels.add_transposed_product(d_weights, d_out, v)
+            scores, slope = logits.scores(idioms.finished(products, pending))
+            weights = logits.weights(consumer.hide(scores, step), idioms.spread(lse, job.columns))
+            d_weights = idioms.finished(d_weights)
             rings.do_or_v.release(step)
-        return weights, score_gradients(weights, d_weights, statistic(_DELTA), slope, loss_scale)
+            return score_gradients(weights, d_weights, idioms.spread(delta, job.columns), slope, loss_scale)
 
-    weights, d_scores = idioms.with_accumulators(weights_and_d_scores, *[job.columns] * (2 if wants_dq_or_dk else 1))
-    factors = []
-    if d_scores is not None:
-        # dQ += dS K, or dK += dS^T Q
-        factors.append((d_scores.astype(job.work.q.dtype), streamed.q_or_k))
-    if wants_dv:
-        # dV += P^T dO
-        factors.append((weights.astype(job.work.q.dtype), streamed.do_or_v))
+        d_scores = idioms.with_accumulators(find_d_scores, job.columns, job.columns).astype(result.dtype)
 
-    def add(*totals: Ref) -> None:
-        for total, (left, right) in zip(totals, factors, strict=True):
-            panels.add_product(total, left, right)
-        if rings.statistics is not None:
-            plgpu.commit_smem()
-            rings.statistics.release(step)
+        def add(total: Ref) -> None:
+            # dQ += dS K
+            panels.add_product(total, d_scores, k)
 
-    totals, structure = jax.tree.flatten(sums)
-    sums = jax.tree.unflatten(structure, idioms.updating(add, *totals))
+        (dq,) = idioms.updating(add, dq)
+        rings.q_or_k.release(step)
+        return dq
+
+    dq = lax.fori_loop(0, job.steps, add_tile, pipeline.zeros_for(result))
+    factor, _ = logits.gradient_factors(loss_scale)
+    consumer.store_gradient(result, job.buffers.resident.q_or_k, dq * factor)
+    _move_on(consumer)
+
+
+def _add_to_dk_and_dv(
+    logits: Logits, consumer: Consumer, loss_scale: jax.Array | None, step: jax.Array, sums: tuple[jax.Array, ...]
+) -> tuple[jax.Array, ...]:
+    """Adds one tile of queries."""
+    job = consumer.job
+    rings = job.buffers.rings
+    assert rings.statistics is not None
+    statistics_ring = rings.statistics
+    dtype = job.work.q.dtype
+    k, v = consumer.resident()
+    q = take(rings.q_or_k, step)
+    # S^T = K Q^T
+    scores, slope = logits.scores(panels.transposed_product(k, q))
+    statistics = take(statistics_ring, step)
+    weights = logits.weights(consumer.hide(scores, step), idioms.per_column(statistics.at[LSE]))
+    rounded_weights = lax.optimization_barrier(weights.astype(dtype))
+    if sum(total.shape[1] for total in sums) > 256 or job.columns > WIDTH:
+        # There are no registers to keep P in float32 beside dP.
+        weights = rounded_weights
+    d_out = take(rings.do_or_v, step)
+
+    def add(dk: Ref, dv: Ref) -> None:
+        def beside_dv(d_weights: Ref) -> jax.Array:
+            # dP^T = V dO^T
+            panels.add_transposed_product(d_weights, v, d_out)
+            # dV += P^T dO
+            pending = panels.add_product(dv, rounded_weights, d_out)
+            return idioms.finished(d_weights, pending)
+
+        d_weights = idioms.with_accumulators(beside_dv, job.columns)
+        delta = idioms.per_column(statistics.at[DELTA])
+        d_scores = score_gradients(weights.astype(jnp.float32), d_weights, delta, slope, loss_scale)
+        # dK += dS^T Q
+        panels.add_product(dk, d_scores.astype(dtype), q)
+        plgpu.commit_smem()
+        statistics_ring.release(step)
+
+    sums = idioms.updating(add, *sums)
     rings.q_or_k.release(step)
-    if wants_dv:
-        rings.do_or_v.release(step)
+    rings.do_or_v.release(step)
     return sums
 
 
-def _sum_gradients(logits: Logits, consumer: Consumer, results: Gradients) -> None:
+def _sum_dk_and_dv(logits: Logits, consumer: Consumer, results: tuple[Ref, Ref]) -> None:
     job = consumer.job
-    statistics = job.work.statistics
-    refs = [] if statistics is None else [statistics.lse, statistics.delta]
-    resident_statistics = [idioms.load_vector(ref.at[job.row, job.head, consumer.tokens]) for ref in refs]
-    sums = Gradients(*(None if ref is None else idioms.zeros(round_up(ref.shape[3], WIDTH)) for ref in results))
     loss_scale = job.work.loss_scale_at(job.place)
-    sums = lax.fori_loop(
-        0, job.steps, functools.partial(_step, logits, consumer, resident_statistics, loss_scale), sums
-    )
+    add_tile = functools.partial(_add_to_dk_and_dv, logits, consumer, loss_scale)
+    sums = lax.fori_loop(0, job.steps, add_tile, tuple(map(pipeline.zeros_for, results)))
     factors = logits.gradient_factors(loss_scale)
     for result, buffers, total, factor in zip(results, job.buffers.resident, sums, factors, strict=True):
-        if result is not None:
-            # A padded token's NaN has stayed in its own row.
-            is_real = spread(consumer.visible.start, total) < spread(consumer.visible.stop, total)
-            consumer.store(result, buffers, jnp.where(is_real, total * factor, 0.0))
+        consumer.store_gradient(result, buffers, total * factor)
+    _move_on(consumer)
 
 
-def gradients(work: Work, wanted: Gradients, options: Options) -> Gradients:
+def _with_schedule(operands: Operands, work: Work, columns: int, options: Options) -> Operands:
+    rows = pipeline.resident_tile(work)
+    return operands._replace(schedule=schedule.share_jobs(work, rows, columns, options.backend.device.cores))
+
+
+def query_gradients(work: Work, options: Options) -> jax.Array:
     # Wide tiles read less shared memory for each product, where the registers have room for them.
-    widths = [round_up(head_dim, WIDTH) for head_dim in work.head_dims]
-    sums = sum(width for width, gradient in zip(widths, wanted, strict=True) if gradient is not None)
-    columns = 2 * WIDTH if max(sums, *widths) <= 128 and options.logits.soft_cap is None else WIDTH
-    operands = pipeline.operands_of(work, columns, options.backend)
-    if work.keys_are_resident:
-        assert work.statistics is not None
-        vectors = [chunked(vector, columns, axis=2) for vector in (work.statistics.lse, work.statistics.delta)]
-        without_statistics = dataclasses.replace(operands.work, statistics=None)
-        operands = operands._replace(work=without_statistics, streamed_statistics=jnp.stack(vectors, 3))
-    pairs = zip(wanted, operands.work.resident, strict=True)
-    results = Gradients(*(None if gradient is None else shape_of(array) for gradient, array in pairs))
-    consume = functools.partial(_sum_gradients, options.logits)
-    found = pipeline.run(consume, work.gradient_kernel_name, operands, results, columns, options.backend)
-    return jax.tree.map(lambda got, want: resize(got, {1: want.shape[1], 3: want.shape[3]}), found, wanted)
+    columns = 2 * WIDTH if max(work.head_dims) <= 128 and options.logits.soft_cap is None else WIDTH
+    operands = _with_schedule(pipeline.operands_of(work, columns, options.backend), work, columns, options)
+    consume = functools.partial(_sum_dq, options.logits)
+    result: Ref = shape_of(operands.work.q)
+    dq = pipeline.run(consume, "softmax_query_gradients", operands, result, columns, options.backend)
+    return tma.result(dq, work.q)
+
+
+def _streaming_statistics(operands: Operands, columns: int) -> Operands:
+    """With the lse and delta laid out so that one copy brings both for a tile of queries."""
+    statistics = operands.work.statistics
+    assert statistics is not None
+    vectors = [chunked(vector, columns, axis=2) for vector in (statistics.lse, statistics.delta)]
+    work = dataclasses.replace(operands.work, statistics=None)
+    return operands._replace(work=work, streamed_statistics=jnp.stack(vectors, 3))
+
+
+def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
+    backend = options.backend
+    has_cap = options.logits.soft_cap is not None
+    sums = sum(round_up(head_dim, WIDTH) for head_dim in work.head_dims)
+    is_wide = sums > (_WIDEST_SUMS_WITH_CAP if has_cap else _WIDEST_SUMS)
+    columns = 2 * WIDTH if sums <= 128 and not has_cap else WIDTH
+    operands = pipeline.operands_of(work, columns, backend, rows=WIDTH if is_wide else None)
+    operands = _streaming_statistics(operands, columns)
+    k, v = operands.work.resident
+    results: tuple[Ref, Ref] = shape_of(k), shape_of(v)
+    if is_wide:
+        dk, dv = wide_keys.run(operands, results, options)
+    else:
+        operands = _with_schedule(operands, work, columns, options)
+        consume = functools.partial(_sum_dk_and_dv, options.logits)
+        dk, dv = pipeline.run(consume, "softmax_key_gradients", operands, results, columns, backend)
+    return tma.result(dk, work.resident.q_or_k), tma.result(dv, work.resident.do_or_v)

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.arrays import round_up
 from pallas_attn.gpu.mosaic import tma
-from pallas_attn.gpu.mosaic.idioms import WIDTH, block, transposed
+from pallas_attn.gpu.mosaic.idioms import WIDTH, block, finished, transposed, with_accumulators
 from pallas_attn.gpu.refs import Ref
 
 Panels: TypeAlias = list[Ref]  # of one width, from left to right
@@ -67,6 +67,16 @@ def add_transposed_product(total: Ref, left: Panels, right: Panels) -> int:
     for left_panel, right_panel in zip(left, right, strict=True):
         plgpu.wgmma(total, left_panel, transposed(right_panel))
     return len(left)
+
+
+def transposed_product(left: Panels, right: Panels) -> jax.Array:
+    """left right^T, once it is done."""
+
+    def multiply(total: Ref) -> jax.Array:
+        add_transposed_product(total, left, right)
+        return finished(total)
+
+    return with_accumulators(multiply, right[0].shape[0])
 
 
 def add_product(total: Ref, left: jax.Array, right: Panels) -> int:

@@ -27,13 +27,15 @@ from pallas_attn.gpu.mosaic.idioms import PER_ROW, TILE, WIDTH, block
 from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.softmax.algebra import SoftmaxState
+from pallas_attn.softmax.algebra import SoftmaxState, spread
 from pallas_attn.softmax.mosaic import panels
 from pallas_attn.softmax.mosaic.panels import Panels
 from pallas_attn.softmax.mosaic.schedule import Schedule
 from pallas_attn.softmax.work import Place, Side, Work
 
 Results = TypeVar("Results")
+
+LSE, DELTA = range(2)  # their order in `Operands.streamed_statistics`
 
 
 class Operands(NamedTuple):
@@ -182,7 +184,7 @@ def _fetch(job: Block, ring: Ring[Panels], runs: list[tma.Tile], step: jax.Array
         lax.cond((start > tile * job.columns) | (stop < (tile + 1) * job.columns), fetch_and_clear, fetch)
 
 
-def _produce(job: Block) -> None:
+def produce(job: Block) -> None:
     rings = job.buffers.rings
 
     @pl.loop(0, job.steps)
@@ -205,13 +207,17 @@ def _produce(job: Block) -> None:
 
 
 class Consumer:
-    """A warpgroup with its resident tokens, which it has loaded once it is made."""
+    """A warpgroup with its resident tokens, which it has loaded once it is made.
 
-    def __init__(self, job: Block) -> None:
+    One that `joins_first` has none of its own, and works on those of the first warpgroup.
+    """
+
+    def __init__(self, job: Block, *, joins_first: bool = False) -> None:
         self.job = job
-        self.index = lax.axis_index("warpgroup")
+        self.index: Index = 0 if joins_first else lax.axis_index("warpgroup")
         self.tokens = block(job.place.tile * job.consumers + self.index)
-        job.when_first(lambda: self._load(job.place))
+        if not joins_first:
+            job.when_first(lambda: self._load(job.place))
         self.visible = job.work.visible_at(
             job.place,
             read=lambda ref: idioms.load_vector(ref.at[job.row, self.tokens]),
@@ -273,6 +279,16 @@ class Consumer:
         plgpu.commit_smem()
         panels.store(tma.Tile(result, row, self.tokens.start, head, first_column), self._own(buffers))
 
+    def store_gradient(self, result: Ref, buffers: Panels, gradient: jax.Array) -> None:
+        # A padded token's NaN has stayed in its own row.
+        is_real = spread(self.visible.start, gradient) < spread(self.visible.stop, gradient)
+        self.store(result, buffers, jnp.where(is_real, gradient, 0.0))
+
+
+def zeros_for(result: Ref) -> jax.Array:
+    """Where a consumer's sum for this array starts."""
+    return idioms.zeros(round_up(result.shape[3], WIDTH))
+
 
 def _each_job(operands: Operands, buffers: Buffers, act: Callable[[Block], None]) -> None:
     schedule = operands.schedule
@@ -291,15 +307,22 @@ def _each_job(operands: Operands, buffers: Buffers, act: Callable[[Block], None]
     lax.fori_loop(0, schedule.counts[own], run_job, (own, jnp.int32(0)))
 
 
+def _registers(work: Work, consumers: int) -> tuple[int, int]:
+    """Of each thread of a consumer, and of the producer. With the keys resident, a consumer holds two sums."""
+    if consumers == 3:
+        return 160, 32
+    return (240, 24) if work.keys_are_resident else (232, 40)
+
+
 def _kernel(
     consume: Callable[[Consumer, Results], None], operands: Operands, results: Results, buffers: Buffers
 ) -> None:
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (160, 32) if consumers == 3 else (232, 40)
+    consumer_registers, producer_registers = _registers(operands.work, consumers)
     each_job = functools.partial(_each_job, operands, buffers)
     take_roles(
         Role(lambda: each_job(lambda job: consume(Consumer(job), results)), consumer_registers, warpgroups=consumers),
-        Role(lambda: each_job(_produce), producer_registers),
+        Role(lambda: each_job(produce), producer_registers),
     )
 
 
@@ -312,8 +335,9 @@ def _out_choices(operands: Operands, consumers: int, out: Ref) -> list[Panels | 
     return [panels.allocate(out, consumers, WIDTH, width=width) for width in widths]
 
 
-def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) -> Iterator[Buffers]:
-    """From the deepest rings to the shallowest.
+def buffer_choices(operands: Operands, consumers: int, readers: int, columns: int, out: Ref) -> Iterator[Buffers]:
+    """From the deepest rings to the shallowest. `readers` warpgroups read each ring, and `consumers` of them have
+    resident tokens of their own.
 
     The backward pass may make do with one slot in its second ring. The forward pass would deadlock: it waits for
     the next keys while it still holds the last values.
@@ -325,7 +349,7 @@ def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) 
 
     def ring_for(array: Ref, depth: int) -> Ring[Panels]:
         slots = panels.allocate(array, depth, columns)
-        return ring_of(slots, copies=len(slots) * runs, consumers=consumers)
+        return ring_of(slots, copies=len(slots) * runs, consumers=readers)
 
     def barrier_for(ring: Ring[Panels], *, clears: bool) -> Ref:
         return plgpu.Barrier(num_arrivals=len(ring.slots) * runs) if has_padding and clears else None
@@ -338,7 +362,7 @@ def _buffer_choices(operands: Operands, consumers: int, columns: int, out: Ref) 
         statistics = None
         if operands.streamed_statistics is not None:
             slots = plgpu.SMEM((first_depth, *operands.streamed_statistics.shape[3:]), jnp.float32)
-            statistics = ring_of(slots, copies=1, consumers=consumers)
+            statistics = ring_of(slots, copies=1, consumers=readers)
         yield Buffers(
             resident=resident,
             out=out_buffers,
@@ -355,9 +379,9 @@ def resident_tile(work: Work) -> int:
     return min(round_up(work.resident_tokens, WIDTH), (3 if is_light else 2) * WIDTH)
 
 
-def operands_of(work: Work, columns: int, backend: Backend) -> Operands:
-    """`columns` is the number of tokens in a streamed tile."""
-    rows = resident_tile(work)
+def operands_of(work: Work, columns: int, backend: Backend, rows: int | None = None) -> Operands:
+    """`columns` is the number of tokens in a streamed tile, and `rows` that in an unusual resident one."""
+    rows = rows or resident_tile(work)
     real = has_padding = None
     if work.real_streamed is not None:
         real = resize(work.real_streamed.astype(jnp.int32), {1: round_up(work.real_streamed.shape[1], columns)})
@@ -379,7 +403,7 @@ def run(
     """Runs `consume(consumer, result_refs)` on each consumer of each block. `out` is the forward pass's output."""
     rows = resident_tile(operands.work)
     consumers = rows // WIDTH
-    buffers = next(filter(fits, _buffer_choices(operands, consumers, columns, out)))
+    buffers = next(filter(fits, buffer_choices(operands, consumers, consumers, columns, out)))
     kernel = functools.partial(_kernel, consume)
     blocks = operands.work.blocks(rows) if operands.schedule is None else len(operands.schedule.counts)
     return launch(kernel, name, operands, results, buffers, blocks, consumers + 1, backend)

@@ -1,4 +1,4 @@
-"""Shares the forward pass's jobs among persistent blocks, one for each SM. A job is one resident tile of one head.
+"""Shares a kernel's jobs among persistent blocks, one for each SM. A job is one resident tile of one head.
 
 A block that starts afresh leaves the tensor cores idle until its first tiles arrive. A persistent one loads them while
 it finishes the job before. But the GPU then no longer hands each job to the first SM that is free, and under a causal

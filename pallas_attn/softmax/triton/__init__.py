@@ -9,7 +9,8 @@ from pallas_attn.softmax.work import Kernels
 KERNELS = Kernels(
     attend=forward.attend,
     merge=merge.merge,
-    gradients=backward.gradients,
+    query_gradients=backward.query_gradients,
+    key_gradients=backward.key_gradients,
     bias_gradient=bias.gradient,
     blocks_per_core=3,  # one block alone keeps too few loads in flight
 )

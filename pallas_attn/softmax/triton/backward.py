@@ -1,16 +1,28 @@
 """The backward kernel, for either side. With the keys resident, it holds S, P, dP and dS transposed."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_attn.core.arrays import shape_of
+from pallas_attn.gpu.refs import Ref
 from pallas_attn.gpu.triton.launch import launch
 from pallas_attn.softmax.algebra import Options, score_gradients
 from pallas_attn.softmax.triton.config import Config, choose
 from pallas_attn.softmax.triton.program import Operands, Program
-from pallas_attn.softmax.work import Gradients, Work
+from pallas_attn.softmax.work import Work
+
+_WIDEST_PAIRED = 128  # the head dim up to which the registers hold the sums of both dk and dv
+
+
+class Gradients(NamedTuple):
+    """Of the resident side. None is one that is not wanted."""
+
+    dq_or_dk: Ref = None
+    dv: Ref = None
 
 
 def _kernel(config: Config, operands: Operands, results: Gradients) -> None:
@@ -49,14 +61,25 @@ def _kernel(config: Config, operands: Operands, results: Gradients) -> None:
             program.store_result(ref, total * factor)
 
 
-def gradients(work: Work, wanted: Gradients, options: Options) -> Gradients:
+def _gradients(work: Work, wanted: Gradients, options: Options) -> Gradients:
     config = choose(work, options)
     return launch(
         functools.partial(_kernel, config),
-        name=work.gradient_kernel_name,
+        name="softmax_key_gradients" if work.keys_are_resident else "softmax_query_gradients",
         inputs=Operands.of(work, config),
         outputs=wanted,
         grid=(work.blocks(config.resident),),
         schedule=config.schedule,
         backend=options.backend,
     )
+
+
+def query_gradients(work: Work, options: Options) -> jax.Array:
+    return _gradients(work, Gradients(shape_of(work.q)), options).dq_or_dk
+
+
+def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
+    k, v = map(shape_of, work.resident)
+    if max(work.head_dims) <= _WIDEST_PAIRED:
+        return _gradients(work, Gradients(k, v), options)
+    return _gradients(work, Gradients(k), options).dq_or_dk, _gradients(work, Gradients(dv=v), options).dv
