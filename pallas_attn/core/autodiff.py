@@ -95,6 +95,13 @@ def with_named_residuals(function: Callable[..., Outputs], *arrays: jax.Array) -
     return run(*arrays)
 
 
+def by_pass(infer: Callable[[Inputs], Outputs], train: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
+    """`train(inputs)` where the call is differentiated, and else `infer(inputs)`. The two must mean the same."""
+    run = jax.custom_vjp(lambda inputs: infer(inputs))
+    run.defvjp(lambda inputs: jax.vjp(train, inputs), lambda pull, cotangents: pull(cotangents))
+    return run(inputs)
+
+
 def run_kernels(
     passes: Passes[Inputs, Layout, Options, Outputs, Residuals], inputs: Inputs, layout: Layout, options: Options
 ) -> Outputs:

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from pallas_attn.core.refusals import Refusal, Unsupported
 
 Call = TypeVar("Call")  # what an op tells its implementations, so that they can decline
 Interface = TypeVar("Interface")  # the op's `Protocol`
+Value = TypeVar("Value", covariant=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +40,27 @@ class Request:
     precision: lax.Precision | str | None
 
 
+class EachPass(NamedTuple, Generic[Value]):
+    """One value for a call that is not differentiated, and one for a call that is."""
+
+    inference: Value
+    training: Value
+
+
 @dataclasses.dataclass(frozen=True)
 class Explanation:
     """The implementation that a call takes, and why each one before it in the order declined."""
 
     chosen: str | None
     declined: dict[str, Refusal]
+    chosen_for_training: str | None
 
     def __str__(self) -> str:
-        refusals = (f"  {name} declined: {reason}" for name, reason in self.declined.items())
-        return "\n".join([f"chosen: {self.chosen}", *refusals])
+        lines = [f"chosen: {self.chosen}"]
+        lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        if self.chosen_for_training != self.chosen:
+            lines.append(f"chosen for training: {self.chosen_for_training}, which trains faster at this shape")
+        return "\n".join(lines)
 
 
 class _Explained(Exception):
@@ -81,25 +93,66 @@ def choose(
 
     `arrays` is a pytree of the call's arrays, which may know their device.
     """
+    search = _search(op, table, call, request, arrays)
+    _stop_if_explaining(op, search, search)
+    return _load(op, search)
+
+
+def choose_for_each_pass(
+    op: str, tables: EachPass[Sequence[Implementation[Call, Interface]]], call: Call, request: Request, arrays: object
+) -> EachPass[tuple[Interface, Backend]]:
+    """`choose`, for an op whose fastest implementation depends on whether the call is differentiated."""
+    inference = _search(op, tables.inference, call, request, arrays)
+    training = _search(op, tables.training, call, request, arrays)
+    _stop_if_explaining(op, inference, training)
+    return EachPass(_load(op, inference), _load(op, training))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search(Generic[Interface]):
+    """The rows that declined a call, and the first that did not, if any."""
+
+    declined: dict[str, Refusal]
+    found: tuple[Callable[[], Interface], Backend] | None = None
+
+    @property
+    def name(self) -> str | None:
+        if self.found is None:
+            return None
+        _, backend = self.found
+        return backend.name
+
+
+def _search(
+    op: str, table: Sequence[Implementation[Call, Interface]], call: Call, request: Request, arrays: object
+) -> _Search[Interface]:
     rows = candidates(op, table, request)
-    asks_about = _explaining.get()
     device = current_device(arrays)
     precision = as_precision(request.precision)
     declined: dict[str, Refusal] = {}
     for row in rows:
         backend = Backend(row.name, row.compiler, device, request.interpret, precision)
         refusal = _of_symbolic_shapes(row.compiler, arrays) or row.declines(call, backend)
-        if refusal is not None:
-            declined[row.name] = refusal
-            continue
-        if asks_about and asks_about(op):
-            raise _Explained(Explanation(row.name, declined))
-        if row.compiler is Compiler.XLA and declined and device.is_gpu:
-            _warn_once(f"{op} falls back to {row.name!r}, which is much slower than its kernels: {_listed(declined)}")
-        return row.load(), backend
-    if asks_about:
-        raise _Explained(Explanation(None, declined))
-    raise NotImplementedError(f"{op}: {_listed(declined)}")
+        if refusal is None:
+            return _Search(declined, (row.load, backend))
+        declined[row.name] = refusal
+    return _Search(declined)
+
+
+def _stop_if_explaining(op: str, inference: _Search[Interface], training: _Search[Interface]) -> None:
+    asks_about = _explaining.get()
+    if asks_about and (asks_about(op) or inference.found is None):
+        raise _Explained(Explanation(inference.name, inference.declined, training.name))
+
+
+def _load(op: str, search: _Search[Interface]) -> tuple[Interface, Backend]:
+    if search.found is None:
+        raise NotImplementedError(f"{op}: {_listed(search.declined)}")
+    load, backend = search.found
+    if backend.compiler is Compiler.XLA and search.declined and backend.device.is_gpu:
+        reasons = _listed(search.declined)
+        _warn_once(f"{op} falls back to {backend.name!r}, which is much slower than its kernels: {reasons}")
+    return load(), backend
 
 
 def candidates(
@@ -148,7 +201,7 @@ def _listed(declined: dict[str, Refusal]) -> str:
 def _warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message, stacklevel=4)  # at the line that called the op
+        warnings.warn(message, stacklevel=5)  # at the line that called the op
 
 
 def _is_traced(leaf: object) -> bool:
@@ -166,7 +219,8 @@ def explain(op: Callable[..., object], *args: object, **kwargs: object) -> Expla
 
     Returns:
       A printable record. `.chosen` is the implementation's name, or None if the one named declines.
-      `.declined` maps each implementation that was tried before it to its reason.
+      `.declined` maps each implementation that was tried before it to its reason. `.chosen_for_training` is the one
+      that the call takes when it is differentiated, which is another only if that trains faster.
     """
     called = getattr(op, "func", op)
     is_our_function = inspect.isfunction(called) and called.__module__.startswith("pallas_attn.")
@@ -187,4 +241,4 @@ def explain(op: Callable[..., object], *args: object, **kwargs: object) -> Expla
         return explained.args[0]
     finally:
         _explaining.reset(token)
-    return Explanation("xla", {})  # the op had no choice to make: it is plain JAX
+    return Explanation("xla", {}, "xla")  # the op had no choice to make: it is plain JAX

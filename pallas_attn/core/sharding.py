@@ -65,6 +65,14 @@ def is_explicit(arrays: object) -> bool:
     return bool(mesh_of(arrays).explicit_axes)
 
 
+def may_be_split_by_xla(arrays: object) -> bool:
+    """Whether the mesh has automatic axes. A mesh that only `jit`'s `in_shardings` name cannot be seen from here."""
+    mesh = mesh_of(arrays)
+    if mesh.empty:
+        return jax.device_count() > 1
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
 def mesh_axes(entry: MeshAxes | str | None) -> MeshAxes:
     """Those in one entry of a `PartitionSpec`."""
     if entry is None:

@@ -11,6 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.core import checks, dispatch, sharding
 from pallas_attn.core.arrays import ceil_div, keep
+from pallas_attn.core.autodiff import by_pass
+from pallas_attn.core.backend import Backend
+from pallas_attn.core.dispatch import EachPass
 from pallas_attn.softmax import implementations, paging, ring_attention
 from pallas_attn.softmax.algebra import Inputs, Logits, Options
 from pallas_attn.softmax.implementations import Attention, Call
@@ -120,8 +123,8 @@ def flash_attention(
       return_lse: also returns each row's log-sum-exp, `[batch, queries, heads]` in float32, which has a gradient.
       sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts. The
         result is the unsplit call's, and there is no `mask`, `bias`, `kv_lengths` or `page_table`.
-      implementation: "cudnn", "mosaic", "triton", "xla" or "reference". None takes the first that can run here,
-        and tries our kernels first for decoding.
+      implementation: "cudnn", "mosaic", "triton", "xla" or "reference". None takes the fastest that can run here,
+        by a rule on the shape. That may be another when the call is differentiated, and `explain` names both.
       interpret: runs the named kernels in Pallas's CPU interpreter.
       precision: for float32 inputs, as in `gated_delta_rule`.
 
@@ -147,19 +150,39 @@ def flash_attention(
         _check_pages(page_table, kv_lengths, inputs.k, Mask.between(inputs.q, inputs.k, band, layout).reach)
 
     call = Call(inputs, layout, band, logits, needs_lse=return_lse or sequence_axis is not None)
-    table = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
+    tables = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
     request = dispatch.Request(implementation, interpret, precision)
-    chosen, backend = dispatch.choose("flash_attention", table, call, request, inputs)
-    out, lse = attend(chosen, Options(backend, band, logits, sequence_axis), return_lse, inputs, layout)
+    chosen = dispatch.choose_for_each_pass("flash_attention", tables, call, request, inputs)
+    out, lse = attend(chosen, band, logits, sequence_axis, return_lse, inputs, layout)
     return out if lse is None else (out, lse)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def attend(
+    chosen: EachPass[tuple[Attention, Backend]],
+    band: Band,
+    logits: Logits,
+    sequence_axis: str | None,
+    return_lse: bool,
+    inputs: Inputs,
+    layout: Layout,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Runs a checked call on the implementation that was chosen for its pass."""
+
+    def run_on(choice: tuple[Attention, Backend], inputs: Inputs) -> tuple[jax.Array, jax.Array | None]:
+        implementation, backend = choice
+        return _attend_on_shards(
+            implementation, Options(backend, band, logits, sequence_axis), return_lse, inputs, layout
+        )
+
+    infer = functools.partial(run_on, chosen.inference)
+    train = functools.partial(run_on, chosen.training)
+    return infer(inputs) if chosen.inference == chosen.training else by_pass(infer, train, inputs)
+
+
+def _attend_on_shards(
     implementation: Attention, options: Options, return_lse: bool, inputs: Inputs, layout: Layout
 ) -> tuple[jax.Array, jax.Array | None]:
-    """Runs a checked call on each device's shards."""
-
     def on_shards(arrays: tuple[Inputs, Layout]) -> tuple[jax.Array, jax.Array | None]:
         inputs, layout = arrays
         if layout.page_table is not None:

@@ -7,16 +7,18 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.core import refusals
+from pallas_attn.core import refusals, sharding
 from pallas_attn.core.arrays import shape_of
 from pallas_attn.core.backend import Backend, Compiler
-from pallas_attn.core.dispatch import Implementation, preferring
+from pallas_attn.core.dispatch import EachPass, Implementation, preferring
 from pallas_attn.core.refusals import Refusal, Unavailable, Unsupported
 from pallas_attn.gpu.triton import compilers
 from pallas_attn.softmax import decoding
 from pallas_attn.softmax.algebra import Inputs, Logits, Options
 from pallas_attn.softmax.mask import Band, Layout
 from pallas_attn.softmax.work import Kernels
+
+_MOST_KEYS_SEEN = 1024
 
 
 class Call(NamedTuple):
@@ -136,7 +138,7 @@ def _load_reference() -> Attention:
 
 Row = Implementation[Call, Attention]
 
-# The fastest for training comes first.
+# The fastest on long sequences comes first.
 IMPLEMENTATIONS: tuple[Row, ...] = (
     Implementation("cudnn", Compiler.CUDNN, _cudnn_declines, _load_cudnn),
     Implementation("mosaic", Compiler.MOSAIC, _mosaic_declines, _load_mosaic),
@@ -147,12 +149,28 @@ IMPLEMENTATIONS: tuple[Row, ...] = (
 )
 
 
-def fastest_first(table: Sequence[Row], call: Call) -> Sequence[Row]:
+def fastest_first(table: Sequence[Row], call: Call) -> EachPass[Sequence[Row]]:
     """The table in the order for this call. Decoding is fastest on a kernel of ours that reads the cache in place."""
     q, k, v, _, _ = call.inputs
-    if not decoding.has_few_rows(q, k):
-        return table
-    mosaic_pads_cache = k.shape[3] % 8 or v.shape[3] % 8
-    if mosaic_pads_cache:
-        return preferring(table, Compiler.TRITON, Compiler.MOSAIC)
-    return preferring(table, Compiler.MOSAIC, Compiler.TRITON)
+    if decoding.has_few_rows(q, k):
+        mosaic_pads_cache = k.shape[3] % 8 or v.shape[3] % 8
+        first = (Compiler.TRITON, Compiler.MOSAIC) if mosaic_pads_cache else (Compiler.MOSAIC, Compiler.TRITON)
+        return EachPass(inference=preferring(table, *first), training=preferring(table, *first))
+    if _mosaic_trains_faster(call) and not sharding.may_be_split_by_xla(call.inputs):
+        return EachPass(inference=table, training=preferring(table, Compiler.MOSAIC))
+    return EachPass(inference=table, training=table)
+
+
+def _mosaic_trains_faster(call: Call) -> bool:
+    """Than cuDNN, as measured on an H100.
+
+    cuDNN's backward pass takes five products to our seven, but it also clears and rounds a float32 dq. That outweighs
+    the two products where a query sees few keys. Above a head dim of 128 its kernel is the slower one at any length.
+    """
+    _, keys, _, head_dim = call.inputs.k.shape
+    if jax.export.is_symbolic_dim(keys):  # both decline
+        return False
+    keys_seen = keys if call.band.right is None else keys // 2  # by an average query
+    if call.band.left is not None:
+        keys_seen = min(keys_seen, call.band.left)
+    return head_dim > 128 or keys_seen <= _MOST_KEYS_SEEN

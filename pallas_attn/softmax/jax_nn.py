@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.core import checks, dispatch
 from pallas_attn.softmax import api, implementations
-from pallas_attn.softmax.algebra import Options
 from pallas_attn.softmax.mask import Band, SegmentIds
 
 
@@ -116,10 +115,10 @@ def dot_product_attention(
     return_residual = checks.flag("return_residual", return_residual)
 
     call = implementations.Call(inputs, layout, band, logits, needs_lse=return_residual)
-    table = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
+    tables = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
     request = dispatch.Request(implementation, interpret, precision)
-    chosen, backend = dispatch.choose("dot_product_attention", table, call, request, inputs)
-    out, lse = api.attend(chosen, Options(backend, band, logits), return_residual, inputs, layout)
+    chosen = dispatch.choose_for_each_pass("dot_product_attention", tables, call, request, inputs)
+    out, lse = api.attend(chosen, band, logits, None, return_residual, inputs, layout)
 
     def like_query(result: jax.Array) -> jax.Array:
         return result[(0,) * (4 - _as_array(query).ndim)]

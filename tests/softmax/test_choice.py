@@ -1,13 +1,18 @@
 """Which implementation runs, and errors for bad input."""
 
+import dataclasses
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import pallas_attn as pa
-from pallas_attn.core.refusals import Unavailable, Unsupported
-from pallas_attn.softmax import cudnn
+from pallas_attn.core import sharding
+from pallas_attn.core.refusals import Unavailable, Unsupported, accepts_all
+from pallas_attn.softmax import cudnn, implementations
 from pallas_attn.softmax.mask import Band
 from tests.softmax.problems import problem, shapes
 from tests.support.compiling import HOPPER, targeting
@@ -61,9 +66,60 @@ def test_only_what_the_machine_lacks_makes_cudnn_unavailable(monkeypatch):
         probe_cudnn(monkeypatch, ValueError("a wrong argument"))
 
 
-@pytest.mark.gpu
-def test_the_default_takes_cudnn_for_plain_training():
-    assert pa.explain(attention, **shapes(2, 8192, 8192, 32, 8, 128), causal=True, window=1024).chosen == "cudnn"
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Rows of cuDNN and Mosaic that take every call, and give 1 and 2 times q."""
+
+    def stand_in(row, factor):
+        module = types.ModuleType(row.name)
+        module.run = lambda inputs, layout, options: (factor * inputs.q, None)
+        return dataclasses.replace(row, declines=accepts_all, load=lambda: module)
+
+    of_cudnn, of_mosaic, *others = implementations.IMPLEMENTATIONS
+    monkeypatch.setattr(implementations, "IMPLEMENTATIONS", (stand_in(of_cudnn, 1), stand_in(of_mosaic, 2), *others))
+    monkeypatch.setattr(sharding, "gpu_only", lambda array: array)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "for_training"),
+    [
+        ((2, 8192, 8192, 32, 8, 128), {"causal": True}, "cudnn"),
+        ((4, 4096, 4096, 16, 16, 128), {}, "cudnn"),
+        ((2, 8192, 8192, 32, 8, 128), {"causal": True, "window": 1024}, "mosaic"),
+        ((16, 1024, 1024, 16, 16, 128), {"causal": True}, "mosaic"),
+        ((2, 8192, 8192, 16, 2, 256), {"causal": True}, "mosaic"),
+        ((2, 8192, 8192, 16, 2, 256), {"causal": True, "implementation": "cudnn"}, "cudnn"),
+    ],
+    ids=str,
+)
+def test_training_chooses_by_the_shape(stand_ins, sizes, options, for_training):
+    explanation = pa.explain(attention, **shapes(*sizes), **options)
+    assert (explanation.chosen, explanation.chosen_for_training) == ("cudnn", for_training)
+    assert ("chosen for training: mosaic" in str(explanation)) == (for_training == "mosaic")
+
+
+@pytest.mark.parametrize("op", [attention, pa.dot_product_attention])
+def test_each_pass_runs_what_explain_names(stand_ins, op):
+    def total(x):
+        return op(x, x, x).mean()
+
+    x = jnp.ones((1, 128, 1, 8))
+    assert total(x) == 1
+    for differentiated in total, jax.checkpoint(total), lambda x: jax.vmap(total)(x[None])[0]:
+        value, gradient = jax.jit(jax.value_and_grad(differentiated))(x)
+        assert value == gradient.sum() == 2
+
+
+def test_training_stays_on_cudnn_where_xla_may_have_to_split_it(stand_ins, monkeypatch):
+    def for_training():
+        return pa.explain(attention, **shapes(16, 1024, 1024, 16, 16, 128)).chosen_for_training
+
+    for kind, chosen in (AxisType.Auto, "cudnn"), (AxisType.Explicit, "mosaic"), (AxisType.Manual, "mosaic"):
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("data",), (kind,))):
+            assert for_training() == chosen
+    monkeypatch.setattr(jax, "device_count", lambda: 2)  # then `jit` may have a mesh that the op cannot see
+    assert for_training() == "cudnn"
 
 
 @pytest.mark.parametrize(
