@@ -22,6 +22,7 @@ from pallas_attn.softmax.work import Kernels, Place, Side, Splits, Work
 
 MOST_ROWS = 64
 _SMALLEST_SPLIT = 64 * 256  # keys times their dim: one of Mosaic's tiles
+_LONG_WAVE = 8  # such tiles for each block
 
 
 def has_few_rows(q: jax.Array, k: jax.Array) -> bool:
@@ -30,12 +31,18 @@ def has_few_rows(q: jax.Array, k: jax.Array) -> bool:
 
 
 def count_splits(keys_shape: tuple[int, ...], band: Band, blocks: int) -> int:
-    """Enough splits for the blocks that fill the GPU; twice over for a batch, whose rows may differ in length."""
+    """Enough splits for the blocks that fill the GPU.
+
+    A batch of long rows gets twice as many, as the rows may differ in length. Short rows would lose more by a second
+    wave of blocks than they could gain.
+    """
     batch, keys, key_heads, key_dim = keys_shape
     if band.left is not None and band.right is not None:
         keys = min(keys, band.left + band.right + MOST_ROWS)
-    wanted = min(batch, 2) * blocks // (batch * key_heads)
-    return max(1, min(wanted, keys * max(key_dim, 64) // _SMALLEST_SPLIT))
+    most = keys * max(key_dim, 64) // _SMALLEST_SPLIT
+    is_long = most * batch * key_heads >= _LONG_WAVE * blocks
+    waves = 2 if batch > 1 and is_long else 1
+    return max(1, min(waves * blocks // (batch * key_heads), most))
 
 
 @jax.tree_util.register_dataclass

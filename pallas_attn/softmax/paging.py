@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.core.arrays import keep
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.mask import Mask
 
@@ -53,4 +52,5 @@ def lengths_of_valid_rows(mask: Mask, pool: jax.Array) -> Int[Array, " batch"]:
     starts = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
     is_missing = (table < 0) | (table >= pool_size)
     is_needed = mask.overlaps_reach(starts, starts + page_size)
-    return keep(~(is_missing & is_needed).any(1), lengths, -1)
+    # A select after the reduction would cost another launch.
+    return jnp.where(is_missing & is_needed, -1, lengths[:, None]).min(1)

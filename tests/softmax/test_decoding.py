@@ -88,6 +88,11 @@ def test_growing_lengths_compile_once(implementation, caplog):
     assert "Compiling" not in caplog.text
 
 
+def test_only_long_rows_take_a_second_wave_of_blocks():
+    assert decoding.count_splits((2, 2048, 8, 128), Band(), blocks=132) == 8
+    assert decoding.count_splits((2, 32768, 8, 128), Band(), blocks=132) == 16
+
+
 def test_the_splits_follow_the_window_and_not_the_capacity():
     cache = shapes(1, 1, 131072, 16, 2, 256)["k"].shape
     assert decoding.count_splits(cache, Band(None, 0), blocks=132) == 66

@@ -43,6 +43,25 @@ def test_page_sizes_and_head_dims(implementation, queries, page_size, key_dim):
     assert_matches_rows(implementation, inputs, [2560, 0, 1, 1283], page_size)
 
 
+@over("xla", "triton on a GPU")
+@pytest.mark.parametrize("queries", [2, pytest.param(70, marks=pytest.mark.gpu)])
+def test_a_mask_and_a_bias_count_a_rows_own_keys_in_pages_of_any_size(implementation, queries):
+    draw = Draw(1)
+    inputs = problem(queries, 100, batch=2, heads=2, dtype="float32") | {"bias": draw.normal(2, queries, 100)}
+    assert_matches_rows(implementation, inputs, [100, 77], 20, mask=draw.normal(2, 1, 1, 100) < 1)
+
+
+@over("triton on a GPU", "mosaic on a GPU")
+def test_pages_past_two_billion_elements(implementation):
+    inputs = problem(1, 128, heads=8, key_heads=8, key_dim=128)
+    table = np.int32([[2**15 + 7, 3]])
+    pool = jax.jit(lambda pages: jnp.zeros((2**15 + 8, 64, 8, 128), pages.dtype).at[table[0]].set(pages))(
+        inputs["k"].reshape(2, 64, 8, 128)
+    )
+    got = on(implementation, attention)(inputs["q"], pool, pool, page_table=table, kv_lengths=np.int32([128]))
+    pa.testing.assert_close(got, attention(inputs["q"], inputs["k"], inputs["k"], implementation="reference"))
+
+
 def small_call(queries=1, batch=4, **sizes):
     """Four pages of 16 keys for each row, none of them shared."""
     inputs = problem(queries, 64, batch=batch, key_dim=16, **sizes)
