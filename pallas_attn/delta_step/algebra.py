@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_attn.core.arrays import power_of_two
 from pallas_attn.core.backend import Backend
 from pallas_attn.delta.algebra import l2norm
+
+MOST_TOKENS = 8
 
 
 class Tokens(NamedTuple):
@@ -22,6 +23,14 @@ class Tokens(NamedTuple):
     beta: jax.Array  # [batch, time, heads], float32
 
 
+class Pool(NamedTuple):
+    """The states, and what each row of the call does with them."""
+
+    state: jax.Array  # [states, heads, K, V]
+    slots: jax.Array | None  # [batch]; None if each row has its own state
+    commit: jax.Array | None  # [batch]; None keeps every token
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """A call's static arguments."""
@@ -29,18 +38,23 @@ class Options:
     backend: Backend
     scale: float
     l2norm: bool
+    needs_output: bool = True  # if not, there is a `commit`, and the output may hold anything
 
 
 def _column(options: Options, x: Float[Array, " K"]) -> Float[Array, "K 1"]:
     return (l2norm(x) if options.l2norm else x.astype(jnp.float32))[:, None]
 
 
+def decayed(state: Float[Array, "rows V"], g: Float[Array, "*gates"]) -> Float[Array, "rows V"]:
+    g = g[:, None] if g.ndim else g
+    # S = exp(g) S. A select forgets a NaN too.
+    return jnp.where(g == -jnp.inf, 0.0, jnp.exp(g) * state)
+
+
 def write(options: Options, state: Float[Array, "K V"], token: Tokens) -> Float[Array, "K V"]:
     """The state after the token."""
     k = _column(options, token.k)
-    g = token.g[:, None] if token.g.ndim else token.g
-    # S = exp(g) S. A select forgets a NaN too.
-    state = jnp.where(g == -jnp.inf, 0.0, jnp.exp(g) * state)
+    state = decayed(state, token.g)
     # v_new = beta (v - k^T S)
     v_new = token.beta * (token.v.astype(jnp.float32) - jnp.sum(k * state, 0))
     # S += k v_new^T
@@ -52,7 +66,5 @@ def read(options: Options, state: Float[Array, "K V"], token: Tokens) -> Float[A
     return options.scale * jnp.sum(_column(options, token.q) * state, 0)
 
 
-def tile_of(key_dim: int, value_dim: int) -> tuple[int, int]:
-    """A kernel's rows and columns of the state: up to 64 values for each of 128 threads."""
-    rows = power_of_two(key_dim)
-    return rows, min(power_of_two(value_dim), 8192 // rows)
+def is_valid_count(count: jax.Array, time: int) -> jax.Array:
+    return (count >= 0) & (count <= time)

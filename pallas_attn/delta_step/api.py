@@ -1,7 +1,6 @@
 """`gated_delta_rule_step`: checks its arguments, chooses an implementation and runs it."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallas_attn.chunked.gates import with_gate_axes
-from pallas_attn.core import checks, dispatch, sharding
+from pallas_attn.core import checks, dispatch, pools, sharding
 from pallas_attn.core.arrays import keep
+from pallas_attn.core.backend import Backend
 from pallas_attn.delta.arguments import AXES, checked_tokens
 from pallas_attn.delta_step import implementations
-from pallas_attn.delta_step.algebra import Options, Tokens
-
-MOST_TOKENS = 8
-
-
-class _Pool(NamedTuple):
-    state: jax.Array
-    slots: jax.Array | None
+from pallas_attn.delta_step.algebra import MOST_TOKENS, Options, Pool, Tokens
 
 
 def gated_delta_rule_step(
@@ -34,6 +27,7 @@ def gated_delta_rule_step(
     scale: float | None = None,
     qk_l2norm: bool = False,
     slots: Int[Array, " batch"] | None = None,
+    commit: Int[Array, " batch"] | None = None,
     implementation: str | None = None,
     interpret: bool = False,
     precision: jax.lax.Precision | str | None = None,
@@ -47,6 +41,9 @@ def gated_delta_rule_step(
       state: one state for each row of the batch, or a pool of any size if `slots` is given.
       slots: each row's place in the pool. A row with a negative slot is skipped, and its output is 0. Slots must
         differ and lie within the pool: if traced ones do not, those rows change no state, and their output is NaN.
+      commit: how many of each row's first tokens the state keeps. Every token has its output all the same, so 0
+        verifies draft tokens and writes nothing. None keeps all. A row whose traced count is negative or more than
+        `time` changes no state, and its output is NaN.
       implementation: "triton", "jax_triton", "xla" or "reference". None takes the first that can run here.
       interpret: runs the "triton" kernel in Pallas's CPU interpreter.
       precision: any value gives full float32, as the step has no matmul.
@@ -62,28 +59,42 @@ def gated_delta_rule_step(
         raise ValueError(f"A step takes 1 to {MOST_TOKENS} tokens, got {time}; use gated_delta_rule for more")
     leading = {"batch": batch} if slots is None else {"pool": None}
     state = checks.float32("state", state, **leading, heads=heads, K=key_dim, V=value_dim)
-    slots = None if slots is None else _checked_slots(slots, batch, len(state))
+    slots = None if slots is None else pools.checked_slots("slots", slots, batch, len(state))
+    commit = None if commit is None else checked_counts("commit", commit, batch, time)
     scale = checks.scale(scale, key_dim)
     qk_l2norm = checks.flag("qk_l2norm", qk_l2norm)
 
-    call = implementations.Call(key_dim, value_dim)
-    request = dispatch.Request(implementation, interpret, precision)
-    table = implementations.IMPLEMENTATIONS
-    chosen, backend = dispatch.choose("gated_delta_rule_step", table, call, request, (tokens, state))
-    return _step(chosen, Options(backend, scale, qk_l2norm), tokens, _Pool(state, slots))
+    pool = Pool(state, slots, commit)
+    chosen, backend = _choose(tokens, pool, dispatch.Request(implementation, interpret, precision))
+    return _step(chosen, Options(backend, scale, qk_l2norm), tokens, pool)
 
 
-def _checked_slots(slots: object, batch: int, pool: int) -> jax.Array:
-    checked = checks.integer("slots", slots, batch=batch)
-    if isinstance(slots, np.ndarray):
-        used = slots[slots >= 0]
-        if len(set(used)) < len(used) or slots.max() >= pool:
-            raise ValueError(f"slots must differ and lie below the pool's size, {pool}, or be negative, got {slots}")
+def replay(
+    tokens: Tokens, pool: Pool, *, qk_l2norm: bool, implementation: str | None = None, interpret: bool = False
+) -> jax.Array:
+    """The step's state alone, for a layer that accepts a draft. The arrays are checked, and there is a `commit`."""
+    chosen, backend = _choose(tokens, pool, dispatch.Request(implementation, interpret, None))
+    _, state = _step(chosen, Options(backend, scale=1.0, l2norm=qk_l2norm, needs_output=False), tokens, pool)
+    return state
+
+
+def _choose(tokens: Tokens, pool: Pool, request: dispatch.Request) -> tuple[implementations.Step, Backend]:
+    call = implementations.Call(key_dim=tokens.k.shape[3], value_dim=tokens.v.shape[3])
+    return dispatch.choose(
+        "gated_delta_rule_step", implementations.IMPLEMENTATIONS, call, request, (tokens, pool.state)
+    )
+
+
+def checked_counts(name: str, counts: object, batch: int, time: int) -> jax.Array:
+    """How many of each row's `time` tokens to keep."""
+    checked = checks.integer(name, counts, batch=batch)
+    if isinstance(counts, np.ndarray) and not 0 <= counts.min() <= counts.max() <= time:
+        raise ValueError(f"{name} must lie from 0 to the number of tokens, {time}, got {counts}")
     return checked
 
 
-def _axes(tokens: Tokens, pool: _Pool) -> dict[str, str]:
-    axes = with_gate_axes(AXES, tokens.g)
+def _axes(tokens: Tokens, pool: Pool) -> dict[str, str]:
+    axes = with_gate_axes(AXES, tokens.g) | {"commit": "batch"}
     if pool.slots is None:
         return axes | {"state": "batch heads K V"}
     # With slots any row may reach any state, so neither the rows nor the pool can be split over devices.
@@ -92,14 +103,14 @@ def _axes(tokens: Tokens, pool: _Pool) -> dict[str, str]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(chosen: implementations.Step, options: Options, tokens: Tokens, pool: _Pool) -> tuple[jax.Array, jax.Array]:
-    def on_shards(shards: tuple[Tokens, _Pool]) -> tuple[jax.Array, jax.Array]:
+def _step(chosen: implementations.Step, options: Options, tokens: Tokens, pool: Pool) -> tuple[jax.Array, jax.Array]:
+    def on_shards(shards: tuple[Tokens, Pool]) -> tuple[jax.Array, jax.Array]:
         tokens, pool = shards
-        if pool.slots is None:
-            return chosen.run(tokens, pool.state, None, options)
-        is_unique = (pool.slots[:, None] == pool.slots[None]).sum(1) == 1
-        is_valid = (pool.slots < 0) | ((pool.slots < len(pool.state)) & is_unique)
-        out, state = chosen.run(tokens, pool.state, keep(is_valid, pool.slots, -1), options)
+        is_valid = None
+        if pool.slots is not None:
+            is_valid = pools.are_valid(pool.slots, len(pool.state))
+            pool = pool._replace(slots=keep(is_valid, pool.slots, -1))
+        out, state = chosen.run(tokens, pool, options)
         return keep(is_valid, out, jnp.nan), state
 
     axes = _axes(tokens, pool)

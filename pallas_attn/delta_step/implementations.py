@@ -9,7 +9,7 @@ from pallas_attn.core import refusals
 from pallas_attn.core.backend import Backend, Compiler
 from pallas_attn.core.dispatch import Implementation
 from pallas_attn.delta_step import reference, xla
-from pallas_attn.delta_step.algebra import Options, Tokens
+from pallas_attn.delta_step.algebra import Options, Pool, Tokens
 from pallas_attn.gpu.triton import compilers
 
 
@@ -24,10 +24,8 @@ class Call:
 class Step(Protocol):
     """What each implementation's module defines."""
 
-    def run(
-        self, tokens: Tokens, pool: jax.Array, slots: jax.Array | None, options: Options
-    ) -> tuple[jax.Array, jax.Array]:
-        """The output and the new pool, on one device. Slots are distinct and within the pool, or negative."""
+    def run(self, tokens: Tokens, pool: Pool, options: Options) -> tuple[jax.Array, jax.Array]:
+        """The output and the new states, on one device. Slots are distinct and within the pool, or negative."""
 
 
 def _triton_declines(call: Call, backend: Backend) -> refusals.Refusal | None:

@@ -3,16 +3,21 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from pallas_attn.core.arrays import keep
+from pallas_attn.core.pools import put_rows, take_rows
+from pallas_attn.delta_step.algebra import Pool, is_valid_count
 
 
-def in_slots(
-    step: Callable[[jax.Array], tuple[jax.Array, jax.Array]], pool: jax.Array, slots: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """`step(states) -> (out, states)` takes one state for each row. A row with a negative slot is skipped."""
-    if slots is None:
-        return step(pool)
-    places = keep(slots >= 0, slots, len(pool))
-    out, states = step(pool.at[places].get(mode="fill", fill_value=0))
-    return keep(slots >= 0, out), pool.at[places].set(states, mode="drop")
+def in_slots(step: Callable[[jax.Array], tuple[jax.Array, jax.Array]], pool: Pool) -> tuple[jax.Array, jax.Array]:
+    """`step(states) -> (out, states)` takes one state for each row. What it makes of a bad `commit` is dropped."""
+    before = take_rows(pool.state, pool.slots)
+    out, after = step(before)
+    if pool.commit is not None:
+        is_valid = is_valid_count(pool.commit, out.shape[1])
+        out = keep(is_valid, out, jnp.nan)
+        after = jnp.where(is_valid[:, None, None, None], after, before)
+    if pool.slots is not None:
+        out = keep(pool.slots >= 0, out)
+    return out, put_rows(pool.state, pool.slots, after)

@@ -1,14 +1,15 @@
 """The step's definition, which is the gated delta rule's."""
 
 import jax
+import jax.numpy as jnp
 
 from pallas_attn.delta import algebra as rule
 from pallas_attn.delta import reference
-from pallas_attn.delta_step.algebra import Options, Tokens
+from pallas_attn.delta_step.algebra import Options, Pool, Tokens
 from pallas_attn.delta_step.pool import in_slots
 
 
-def run(tokens: Tokens, pool: jax.Array, slots: jax.Array | None, options: Options) -> tuple[jax.Array, jax.Array]:
+def run(tokens: Tokens, pool: Pool, options: Options) -> tuple[jax.Array, jax.Array]:
     rule_options = rule.Options(
         backend=options.backend, scale=options.scale, return_state=True, max_segments=None, l2norm=options.l2norm
     )
@@ -16,7 +17,10 @@ def run(tokens: Tokens, pool: jax.Array, slots: jax.Array | None, options: Optio
     def step(states: jax.Array) -> tuple[jax.Array, jax.Array]:
         inputs = rule.Inputs(**tokens._asdict(), initial_state=states[:, None])
         out, final = reference.run(inputs, None, rule_options)
+        if pool.commit is not None:  # the state skips the other tokens, as it does padding
+            is_kept = jnp.arange(tokens.v.shape[1], dtype=jnp.int32)[None] < pool.commit[:, None]
+            _, final = reference.run(inputs, is_kept.astype(jnp.int32), rule_options)
         assert final is not None
         return out, final[:, 0]
 
-    return in_slots(step, pool, slots)
+    return in_slots(step, pool)

@@ -9,7 +9,7 @@ import pytest
 
 import pallas_attn as pa
 from tests.delta.problems import problem, shapes
-from tests.support.compiling import TARGETS, compile_for
+from tests.support.compiling import TARGETS, compile_for, needs_jax_triton
 from tests.support.running import Draw, assert_matches, on, over, widened
 
 step = pa.gated_delta_rule_step
@@ -46,6 +46,42 @@ def test_slots(implementation):
 
 
 @implementations
+@pytest.mark.parametrize(("per_channel", "dtype"), [(False, "float16"), (True, "float32")])
+def test_commit_keeps_only_the_first_tokens(implementation, per_channel, dtype):
+    """The two cases take the two Triton kernels."""
+    inputs, pool = problem(3, batch=7, key_dim=24, value_dim=20, dtype=dtype), Draw(1).normal(7, 1, 24, 20)
+    if per_channel:
+        inputs["g"] = -np.abs(Draw(2).normal(7, 3, 1, 24))
+    inputs["g"][3, 1] = -np.inf
+    slots, commit = np.int32([6, 0, 1, 2, 3, 4, -1]), np.int32([0, 1, 2, 3, 4, -1, 3])
+    run = functools.partial(jax.jit(on(implementation, step, qk_l2norm=True)), state=pool, slots=slots, commit=commit)
+    out, after = map(np.asarray, run(**inputs))
+    want_out, _ = rule(inputs, pool[slots], qk_l2norm=True)
+    _, want_state = rule(inputs, pool[slots], qk_l2norm=True, segment_ids=np.int32(np.tri(7, 3, -1)))
+    pa.testing.assert_close(out[:4], want_out[:4])
+    pa.testing.assert_close(after[slots[:4]], want_state[:4])
+    np.testing.assert_array_equal(after[3:], pool[3:])
+    assert np.isnan(out[4:6]).all() and not out[6].any()
+    inputs["k"][:, 2] = np.nan  # in a token that the first three rows reject
+    spoiled_out, spoiled = run(**inputs)
+    np.testing.assert_array_equal(spoiled_out[:, :2], out[:, :2])
+    np.testing.assert_array_equal(spoiled[:2], after[:2])
+
+
+@over("triton on a GPU")
+@pytest.mark.parametrize(("time", "key_dim", "value_dim"), [(4, 128, 128), (8, 256, 72)])
+def test_verifying_agrees_with_decoding(implementation, time, key_dim, value_dim):
+    inputs = problem(time, batch=3, key_heads=2, heads=4, key_dim=key_dim, value_dim=value_dim)
+    inputs["state"] = Draw(1).normal(3, 4, key_dim, value_dim)
+    out, state = on(implementation, step)(**inputs, commit=np.int32([0, time, time]))
+    want_out, want_state = on(implementation, step)(**inputs)
+    assert np.mean(np.asarray(out) != np.asarray(want_out)) < 0.01
+    pa.testing.assert_close(out, want_out)
+    pa.testing.assert_close(state[1:], want_state[1:])
+    np.testing.assert_array_equal(state[0], inputs["state"][0])
+
+
+@implementations
 def test_beta_is_not_rounded(implementation):
     k, beta = jnp.eye(1, 16, dtype="bfloat16")[None, None], np.float32([[[0.62245935]]])
     _, state = on(implementation, step)(k, k, jnp.ones_like(k), np.zeros((1, 1, 16, 16), np.float32), beta=beta)
@@ -71,6 +107,7 @@ def test_only_plain_jax_has_a_gradient():
     [
         (9, {}, "1 to 8 tokens, got 9"),
         (1, {"state": np.zeros((3, 1, 64, 64), np.float32)}, r"state must have shape \[batch=2"),
+        (2, {"commit": np.int32([0, 3])}, "commit must lie from 0 to the number of tokens, 2"),
         (1, {"slots": np.int32([1, 1])}, "slots must differ"),
         (1, {"slots": np.int32([0, 2])}, "below the pool's size, 2"),
     ],
@@ -96,6 +133,18 @@ def pooled(implementation):
 def test_compiles_to_work_in_place(target):
     memory = compile_for(target, "triton", *pooled("triton"), donate_argnums=0).get_compiled_memory_stats()
     assert memory.alias_size_in_bytes == 200 * 32 * 128 * 128 * 4 and memory.temp_size_in_bytes < 2**21
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("target", [86, 90])
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("jax_triton", marks=needs_jax_triton)])
+def test_verifying_compiles_for_the_largest_head(target, implementation):
+    def verify(inputs, state, commit):
+        return step(**inputs, state=state, commit=commit, qk_l2norm=True, implementation=implementation)
+
+    state = jax.ShapeDtypeStruct((2, 2, 256, 256), "float32")
+    inputs = shapes(2, 2, 1, 2, 256, 256, "float16")
+    compile_for(target, implementation, verify, inputs, state, np.int32([0, 1]))
 
 
 def test_a_large_group_sums_its_gradients_in_float32():

@@ -1,80 +1,50 @@
-"""The step's Triton kernel. One program reads some columns of one head's state, and writes them back."""
+"""The step's Triton kernels. One program reads some columns of one head's state, and writes them back."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.gates import has_channel_gate
-from pallas_attn.core.arrays import ceil_div, keep, shape_of, unravel
+from pallas_attn.core.arrays import ceil_div, power_of_two, shape_of
 from pallas_attn.core.autodiff import without_gradient
-from pallas_attn.delta_step.algebra import Options, Tokens, read, tile_of, write
-from pallas_attn.gpu.refs import Ref, block
-from pallas_attn.gpu.triton.idioms import inside, load, load_rows, store
+from pallas_attn.delta_step.algebra import Options, Pool, Tokens
+from pallas_attn.delta_step.triton import in_turn, replay, verify
+from pallas_attn.delta_step.triton.program import Config, Operands, Results
 from pallas_attn.gpu.triton.launch import Schedule, launch
 
-
-class _Operands(NamedTuple):
-    pool: Ref
-    tokens: Tokens
-    slots: Ref  # None if each row has its own state
+_VALUES_FOR_EACH_WARP = 32 * 64  # of the state, in registers
 
 
-class _Results(NamedTuple):
-    pool: Ref
-    out: Ref
+class _Plan(NamedTuple):
+    name: str
+    kernel: Callable[[Options, Config, Operands, Results], None]
+    warps: int
 
 
-def _kernel(options: Options, operands: _Operands, results: _Results) -> None:
+def _plan_for(operands: Operands, options: Options) -> _Plan:
     tokens = operands.tokens
-    batch, time, heads, value_dim = tokens.v.shape
-    _, _, key_heads, key_dim = tokens.k.shape
-    height, width = tile_of(key_dim, value_dim)
-
-    row, head, part = unravel(pl.program_id(0), batch, heads, ceil_div(value_dim, width))
-    key_head = lax.div(head, heads // key_heads)
-    slot = row if operands.slots is None else operands.slots[row]
-    rows = block(0 * row, height)  # Pallas refuses a static slice past the end
-    columns = block(part, width)
-    real_rows = inside(rows, key_dim)
-    real_columns = inside(columns, value_dim)
-    place = (jnp.maximum(slot, 0), head, rows, columns)
-    mask = real_rows[:, None] & real_columns[None] & (slot >= 0)
-
-    def gate(index: jax.Array) -> jax.Array:
-        if has_channel_gate(tokens.g):
-            return load_rows(tokens.g.at[row, index, head, rows], real_rows)
-        return tokens.g[row, index, head]
-
-    state = load(operands.pool.at[place], mask=mask, other=0.0)
-    for number in range(time):
-        index = 0 * row + number  # the interpreter's masked accesses take no Python int
-        token = Tokens(
-            q=load_rows(tokens.q.at[row, index, key_head, rows], real_rows),
-            k=load_rows(tokens.k.at[row, index, key_head, rows], real_rows),
-            v=load_rows(tokens.v.at[row, index, head, columns], real_columns),
-            g=gate(index),
-            beta=tokens.beta[row, index, head],
-        )
-        state = write(options, state, token)
-        if number == time - 1:  # the state leaves while its last read is summed
-            store(results.pool.at[place], state, mask=mask)
-        out = keep(slot >= 0, read(options, state, token))
-        store(results.out.at[row, index, head, columns], out.astype(token.v.dtype), mask=real_columns)
+    if not options.needs_output:
+        return _Plan("delta_step_replay", replay.kernel, warps=4)
+    is_draft = operands.pool.commit is not None and tokens.v.shape[1] > 1
+    # That kernel's product keeps 16 bits, which only a 16-bit output hides, and it takes one decay for all rows.
+    if is_draft and tokens.v.dtype.itemsize == 2 and not has_channel_gate(tokens.g):
+        return _Plan("delta_step_verify", verify.kernel, warps=2 if tokens.k.shape[3] <= 128 else 4)
+    return _Plan("delta_step", in_turn.kernel, warps=4)
 
 
-def _launch(operands: _Operands, options: Options) -> _Results:
+def _launch(operands: Operands, options: Options) -> Results:
     batch, _, heads, value_dim = operands.tokens.v.shape
-    _, width = tile_of(operands.pool.shape[2], value_dim)
-    results = _Results(pool=shape_of(operands.pool), out=shape_of(operands.tokens.v))
-    grid = (batch * heads * ceil_div(value_dim, width),)
-    kernel = functools.partial(_kernel, options)
-    return launch(kernel, "delta_step", operands, results, grid, Schedule(), options.backend, aliases={0: 0})
+    plan = _plan_for(operands, options)
+    height = power_of_two(operands.tokens.k.shape[3])
+    config = Config(height, width=min(power_of_two(value_dim), plan.warps * _VALUES_FOR_EACH_WARP // height))
+    results = Results(state=shape_of(operands.pool.state), out=shape_of(operands.tokens.v))
+    grid = (batch * heads * ceil_div(value_dim, config.width),)
+    kernel = functools.partial(plan.kernel, options, config)
+    return launch(kernel, plan.name, operands, results, grid, Schedule(plan.warps), options.backend, aliases={0: 0})
 
 
-def run(tokens: Tokens, pool: jax.Array, slots: jax.Array | None, options: Options) -> tuple[jax.Array, jax.Array]:
-    results = without_gradient(_launch, options, _Operands(pool, tokens, slots))
-    return results.out, results.pool
+def run(tokens: Tokens, pool: Pool, options: Options) -> tuple[jax.Array, jax.Array]:
+    results = without_gradient(_launch, options, Operands(pool, tokens))
+    return results.out, results.state
