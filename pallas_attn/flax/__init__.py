@@ -7,18 +7,22 @@ if _util.find_spec("flax") is None:
 
 from pallas_attn.flax.adapter import attention_fn
 from pallas_attn.flax.attention import Attention
-from pallas_attn.flax.gated_delta_net import GatedDeltaNet, GatedDeltaNetCache
-from pallas_attn.flax.key_cache import AttentionCache
+from pallas_attn.flax.calls import Draft
+from pallas_attn.flax.delta_layer import GatedDeltaNetCache
+from pallas_attn.flax.gated_delta_net import GatedDeltaNet
+from pallas_attn.flax.key_cache import AttentionCache, PagedAttentionCache
 from pallas_attn.flax.kimi_delta_attention import KimiDeltaAttention
 from pallas_attn.flax.linear import LinearAttention, LinearAttentionCache
 
 __all__ = [
     "Attention",
     "AttentionCache",
+    "Draft",
     "GatedDeltaNet",
     "GatedDeltaNetCache",
     "KimiDeltaAttention",
     "LinearAttention",
     "LinearAttentionCache",
+    "PagedAttentionCache",
     "attention_fn",
 ]

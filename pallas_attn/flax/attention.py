@@ -2,51 +2,38 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, overload
+from typing import Any, Literal, Self, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.chunked.packing import resets
-from pallas_attn.core import checks, collectives
-from pallas_attn.core.arrays import keep
+from pallas_attn.core import checks
+from pallas_attn.core.arrays import ceil_div
 from pallas_attn.core.sharding import MeshAxes
-from pallas_attn.flax import decoding, key_cache, rope
+from pallas_attn.flax import cached_attention, key_cache, rope
+from pallas_attn.flax.calls import Context, Draft, Operands, Projected
+from pallas_attn.flax.documents import places_of
 from pallas_attn.flax.hugging_face.attention import read
 from pallas_attn.flax.hugging_face.config import Config
 from pallas_attn.flax.hugging_face.weights import StateDict, build
-from pallas_attn.flax.key_cache import AttentionCache
-from pallas_attn.flax.layer import Context, Layer, follow_ids
+from pallas_attn.flax.key_cache import AttentionCache, KeyCache, PagedAttentionCache, SomeKeyCache
+from pallas_attn.flax.key_rows import KeyRows
+from pallas_attn.flax.layer import Layer
 from pallas_attn.flax.parts import AllHeadsNorm, HeadNorm, Initializer, Projection, checked_epsilon, default_kernel_init
 from pallas_attn.flax.projecting import into_heads
+from pallas_attn.flax.query_key import QueryKey
 from pallas_attn.softmax import implementations
 from pallas_attn.softmax.api import checked_cap, checked_window, flash_attention
 
 _ROPE_BASE = 10000.0
-_Norms = dict[str, HeadNorm | AllHeadsNorm]  # of "q" and of "k", if they have them
 
 
-class _Places(NamedTuple):
-    """Where each token stands. Both fields are [batch, time]."""
-
-    documents: jax.Array | None  # numbered from 1, so that no id comes back; 0 is padding, and None is one document
-    positions: jax.Array  # within the document
-
-
-class _Appended(NamedTuple):
-    cache: AttentionCache
-    q: jax.Array  # after its norm and RoPE, as is k
-    k: jax.Array
-    in_first: jax.Array  # [batch, time]: whether each token is in the call's first document
-    positions: jax.Array  # [batch, time], counting what the cache held
-
-
-class Attention(Layer[AttentionCache]):
+class Attention(Layer[Any]):
     """Projections, rotary positions and `flash_attention`.
 
     Positions start at 0 in each document and skip padding, unless a window makes padding inside a document count.
@@ -88,7 +75,6 @@ class Attention(Layer[AttentionCache]):
 
     _explained_ops = ("flash_attention",)
     _implementations = implementations.IMPLEMENTATIONS
-    _cache_type = AttentionCache
     _cache_axes = key_cache.AXES
 
     def __init__(
@@ -166,7 +152,7 @@ class Attention(Layer[AttentionCache]):
             self.rope_base = None
             self.rope_dim = 2 * len(self._special_rope.frequencies)
             return
-        self.rope_base, self.rope_dim = _checked_rope(base, dim, self.head_dim)
+        self.rope_base, self.rope_dim = rope.checked(base, dim, self.head_dim)
         if scaling is not None:
             if self.rope_base is None:
                 raise ValueError("rope_scaling needs a rope_base")
@@ -215,14 +201,51 @@ class Attention(Layer[AttentionCache]):
     def init_cache(self, batch: int, capacity: int, *, dtype: DTypeLike | None = None) -> AttentionCache:
         """An empty cache for documents of up to `capacity` tokens.
 
-        Nothing is ever overwritten: a row that goes past the capacity gives NaN until it starts a new document.
+        With a window that fits the capacity, documents may have any length: each key overwrites the oldest.
+        Otherwise a row that goes past the capacity gives NaN until it starts a new document.
         `dtype` is that of the keys and values, and of the attention to them. None is `dtype`, or else `param_dtype`.
         """
-        if not self.causal:
-            raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
+        self._check_causal()
         batch = checks.count("batch", batch)
         capacity = checks.count("capacity", capacity)
         return key_cache.empty(batch, capacity, self._key_heads_here(), self.head_dim, self._cache_dtype(dtype))
+
+    def init_paged_cache(
+        self, batch: int, capacity: int, *, pages: int, page_size: int, dtype: DTypeLike | None = None
+    ) -> PagedAttentionCache:
+        """`init_cache` for rows that draw on `pages` pages of `page_size` tokens. The capacity is rounded up to those.
+
+        The table starts as -1. Name a row's pages before its tokens reach them, with `cache._replace(page_table=...)`:
+        a row that writes where it has no page gives NaN until it starts a new document.
+        """
+        self._check_causal()
+        page_size = checks.count("page_size", page_size)
+        return key_cache.empty_paged(
+            batch=checks.count("batch", batch),
+            entries=ceil_div(checks.count("capacity", capacity), page_size),
+            pages=checks.count("pages", pages),
+            page_size=page_size,
+            key_heads=self._key_heads_here(),
+            dim=self.head_dim,
+            dtype=self._cache_dtype(dtype),
+        )
+
+    def _check_causal(self) -> None:
+        if not self.causal:
+            raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
+
+    def cache_specs(
+        self,
+        batch_axis: MeshAxes | str | None = None,
+        head_axis: MeshAxes | str | None = None,
+        *,
+        mesh: Mesh | AbstractMesh | None = None,
+        paged: bool = False,
+    ) -> Any:
+        """An `AttentionCache` of `PartitionSpec`s, or a `PagedAttentionCache` of them, which splits only its heads."""
+        if checks.flag("paged", paged) and batch_axis is not None:
+            raise ValueError(f"A paged cache's rows share its pages, so batch_axis must be None, got {batch_axis!r}")
+        return self._specs_of(PagedAttentionCache if paged else AttentionCache, batch_axis, head_axis, mesh)
 
     @overload
     def __call__(
@@ -242,9 +265,10 @@ class Attention(Layer[AttentionCache]):
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
         positions: Int[Array, "#batch time"] | None = None,
-        cache: AttentionCache,
+        cache: SomeKeyCache,
+        slots: Int[Array, " batch"] | None = None,
         sequence_axis: str | None = None,
-    ) -> tuple[Float[Array, "batch time out_features"], AttentionCache]: ...
+    ) -> tuple[Float[Array, "batch time out_features"], SomeKeyCache]: ...
 
     def __call__(
         self,
@@ -252,9 +276,10 @@ class Attention(Layer[AttentionCache]):
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
         positions: Int[Array, "#batch time"] | None = None,
-        cache: AttentionCache | None = None,
+        cache: KeyCache | None = None,
+        slots: Int[Array, " batch"] | None = None,
         sequence_axis: str | None = None,
-    ) -> jax.Array | tuple[jax.Array, AttentionCache]:
+    ) -> jax.Array | tuple[jax.Array, KeyCache]:
         """Runs the layer. All but `positions` is as for the other layers.
 
         Args:
@@ -263,164 +288,82 @@ class Attention(Layer[AttentionCache]):
             document, which goes on from the cache's.
           positions: the integers by which RoPE turns each token, in place of the layer's own count. They change
             neither what a query sees nor where the cache keeps a key.
-          cache: from `init_cache`, or from the last call.
+          cache: from `init_cache` or `init_paged_cache`, or from the last call.
+          slots: makes the cache a pool of any size, whose row `slots[b]` goes with row `b` of `x`.
           sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts.
 
         Returns:
           The output, or that and the next cache if one was given.
         """
+        self._check_positions(positions)
+        return self._call(Operands(x, segment_ids, positions, slots), cache, sequence_axis)
+
+    def draft(
+        self,
+        x: Float[Array, "batch time in_features"],
+        cache: SomeKeyCache,
+        *,
+        slots: Int[Array, " batch"] | None = None,
+        positions: Int[Array, "#batch time"] | None = None,
+    ) -> tuple[Float[Array, "batch time out_features"], Draft[SomeKeyCache]]:
+        """As for the other layers, with `positions` as in a call. The tokens need room only once they are accepted."""
+        self._check_positions(positions)
+        return self._draft(Operands(x, positions=positions, slots=slots), cache)
+
+    def _check_positions(self, positions: jax.Array | None) -> None:
         if positions is not None and self._rope is None:
             raise ValueError("positions would change nothing, as this layer has no RoPE")
-        return self._call(x, segment_ids, positions, cache, sequence_axis)
 
-    def _places(self, x: jax.Array, segment_ids: jax.Array | None, sequence_axis: str | None) -> _Places:
-        batch, time, _ = x.shape
-        start = 0 if sequence_axis is None else lax.axis_index(sequence_axis) * time
-        if segment_ids is None:
-            return _Places(None, jnp.broadcast_to(start + jnp.arange(time, dtype=jnp.int32), (batch, time)))
-        ids = segment_ids if sequence_axis is None else collectives.gathered(segment_ids, sequence_axis)
-        real = ids != 0
-        begins = resets(ids)
-        counted = jnp.cumsum(real, 1, dtype=jnp.int32)
-        if self.window is not None:  # the op's window counts padding, so positions do too, from the first real token
-            counted = jnp.cumsum(counted > 0, 1, dtype=jnp.int32)
-        whole_row = _Places(
-            documents=keep(real, 1 + jnp.cumsum(begins, 1, dtype=jnp.int32), 0),
-            positions=counted - lax.cummax(keep(begins, counted, 1), 1),
-        )
-        return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, time, axis=1), whole_row)
+    def _draft_axes(self) -> dict[str, str]:
+        return {"key": "batch time key_heads K", "value": "batch time key_heads V"}
 
-    def _norms(self) -> _Norms:
-        norms = {"q": self.query_norm, "k": self.key_norm}
-        return {name: norm for name, norm in norms.items() if norm is not None}
+    def _projected(self, x: jax.Array, context: Context) -> Projected:
+        return into_heads(x, context.decoding, query=self.query, key=self.key, value=self.value, gate=self.gate)
 
-    def _attend(self, context: Context, q: jax.Array, k: jax.Array, v: jax.Array, **layout: Any) -> jax.Array:
-        k, v = context.share.own((k, v))
-        return flash_attention(
-            q,
-            k,
-            v,
-            causal=self.causal,
-            window=self.window,
-            scale=self.scale,
-            soft_cap=self.soft_cap,
-            sinks=None if self.sinks is None else self.sinks[...],
-            sequence_axis=context.sequence_axis,
-            **layout,
+    def _query_key(self, context: Context) -> QueryKey:
+        norms = {"query": self.query_norm, "key": self.key_norm}
+        return QueryKey({name: norm for name, norm in norms.items() if norm is not None}, self._rope, context.share)
+
+    def _attend(self, context: Context, q: jax.Array, k: jax.Array, v: jax.Array, **overrides: Any) -> Any:
+        options: dict[str, Any] = {
+            "causal": self.causal,
+            "window": self.window,
+            "scale": self.scale,
+            "soft_cap": self.soft_cap,
+            "sinks": None if self.sinks is None else self.sinks[...],
+            "sequence_axis": context.sequence_axis,
             **self._choice(),
-        )
+        }
+        k, v = context.share.own((k, v))
+        return flash_attention(q, k, v, **options | overrides)
 
-    def _mix(
-        self, x: jax.Array, cache: AttentionCache | None, context: Context
-    ) -> tuple[jax.Array, AttentionCache | None]:
-        places = self._places(x, context.segment_ids, context.sequence_axis)
-        projected = into_heads(x, context.decoding, q=self.query, k=self.key, v=self.value, gate=self.gate)
-        if cache is None:
-            q, k = _turned(projected, self._norms(), self._rope, places.positions, context)
-            out = self._attend(context, q, k, projected["v"], segment_ids=places.documents)
-        else:
-            self._check_cached_call(x, cache, context)
-            out, cache = self._with_cache(projected, places, cache, context)
-        if self.gate is not None:
-            out = out.astype(jnp.float32) * jax.nn.sigmoid(projected["gate"].astype(jnp.float32))
-        return out, cache
+    def _gated(self, out: jax.Array, projected: Projected) -> jax.Array:
+        if self.gate is None:
+            return out
+        return out.astype(jnp.float32) * jax.nn.sigmoid(projected["gate"].astype(jnp.float32))
 
-    def _with_cache(
-        self, projected: Mapping[str, jax.Array], places: _Places, cache: AttentionCache, context: Context
-    ) -> tuple[jax.Array, AttentionCache]:
-        attend = functools.partial(self._attend, context)
-        has_gaps = self.window is not None
-        if self._appends_on_kernel(projected["q"], context):
-            cache, q = self._appended_on_kernel(projected, cache, context)
-            return key_cache.read_last(attend, cache, q, has_gaps), cache
-        cache, q, k, in_first, positions = _appended(cache, projected, self._norms(), self._rope, places, context)
-        v = projected["v"]
-        documents = places.documents
-        out = key_cache.read(attend, cache, q, in_first, positions, has_gaps)
-        if documents is None or q.shape[1] == 1:
-            return out, cache
-        # Any later documents lie wholly in this call, and the last of them takes the row's cache over.
-        out = jnp.where(in_first[..., None, None], out, attend(q, k, v, segment_ids=keep(~in_first, documents, 0)))
-        last = documents.max(1, keepdims=True)
-        cache = cache._replace(length=keep(last[:, 0] <= 1, cache.length, 0))
-        return out, key_cache.written(cache, k, v, (documents == last) & (last > 1), positions)
-
-    def _appends_on_kernel(self, q: jax.Array, context: Context) -> bool:
-        """With split heads, JAX would take the kernel's lengths and ids to differ between the devices."""
-        has_own_norms = all(type(norm) in (HeadNorm, AllHeadsNorm) for norm in self._norms().values())
-        return context.decoding is not None and q.shape[1] == 1 and not context.share.axes and has_own_norms
-
-    def _appended_on_kernel(
-        self, projected: Mapping[str, jax.Array], cache: AttentionCache, context: Context
-    ) -> tuple[AttentionCache, jax.Array]:
-        """The cache with one token in it, and that token's query."""
-        from pallas_attn.flax.decoding import append
-
-        backend = context.decoding
-        assert backend is not None
-        turning = self._rope
-
-        def plain(token: append.Token) -> tuple[AttentionCache, jax.Array]:
-            documents = None if token.segment_ids is None else (token.segment_ids != 0).astype(jnp.int32)
-            places = _Places(documents, positions=jnp.zeros_like(token.cache.length)[:, None])
-            own = context._replace(segment_ids=token.segment_ids, positions=token.positions)
-            appended = _appended(token.cache, token.projected, token.norms, turning, places, own)
-            return appended.cache, appended.q
-
-        heads = {name: projected[name] for name in "qkv"}
-        token = append.Token(cache, heads, self._norms(), context.segment_ids, context.positions)
-        return decoding.in_place_of(plain, lambda token: append.run(token, turning, backend), token)
-
-    def _check_cached_call(self, x: jax.Array, cache: AttentionCache, context: Context) -> None:
+    def _cached(self, cache: KeyCache, context: Context) -> cached_attention.CachedCall:
         if context.sequence_axis is not None or not self.causal:
             raise ValueError("Attention's cache needs causal=True, and cannot be given with sequence_axis")
-        time = x.shape[1]
-        capacity = cache.keys.shape[1]
-        if context.segment_ids is None and time > capacity:
-            raise ValueError(f"x has {time} tokens, and the cache has a capacity of only {capacity}")
+        key_cache.check_table(cache)
+        window = None if self.window is None else checked_window(self.window)[0] + 1
+        rows = KeyRows(cache, context.slots, window)
+        attend = functools.partial(self._attend, context)
+        return cached_attention.CachedCall(rows, self._query_key(context), attend, context)
 
+    def _mix(self, projected: Projected, cache: KeyCache | None, context: Context) -> tuple[jax.Array, KeyCache | None]:
+        if cache is None:
+            places = places_of(projected["key"], context.segment_ids, context.sequence_axis, self.window is not None)
+            positions = places.positions if context.positions is None else context.positions
+            q, k = self._query_key(context)(projected, positions)
+            out = self._attend(context, q, k, projected["value"], segment_ids=places.documents)
+        else:
+            out, cache = self._cached(cache, context).run(projected)
+        return self._gated(out, projected), cache
 
-def _turned(
-    projected: Mapping[str, jax.Array], norms: _Norms, turning: rope.Rope | None, positions: jax.Array, context: Context
-) -> tuple[jax.Array, jax.Array]:
-    """q and k, after their norms and RoPE."""
-    positions = positions if context.positions is None else context.positions
+    def _verify(self, projected: Projected, cache: KeyCache, context: Context) -> tuple[jax.Array, KeyCache, Projected]:
+        out, k, v = self._cached(cache, context).verify(projected)
+        return self._gated(out, projected), cache, {"key": k, "value": v}
 
-    def turned(name: str, head_axes: MeshAxes) -> jax.Array:
-        x = projected[name].astype(jnp.float32)
-        if (norm := norms.get(name)) is not None:
-            x = norm(x, head_axes) if isinstance(norm, AllHeadsNorm) else norm(x)
-        if turning is not None:
-            x = rope.rotated(x, positions, turning)
-        return x.astype(projected[name].dtype)
-
-    return turned("q", context.share.axes), turned("k", context.share.key_axes)
-
-
-def _appended(
-    cache: AttentionCache,
-    projected: Mapping[str, jax.Array],
-    norms: _Norms,
-    turning: rope.Rope | None,
-    places: _Places,
-    context: Context,
-) -> _Appended:
-    """Adds the call's first document to the cache, which it either goes on with or takes over."""
-    goes_on, last_id = follow_ids(cache.last_id, context.segment_ids, None)
-    cache = cache._replace(length=keep(goes_on, cache.length, 0), last_id=last_id)
-    in_first = jnp.ones_like(places.positions, bool) if places.documents is None else places.documents == 1
-    positions = places.positions + keep(in_first, jnp.broadcast_to(cache.length[:, None], in_first.shape), 0)
-    q, k = _turned(projected, norms, turning, positions, context)
-    return _Appended(key_cache.written(cache, k, projected["v"], in_first, positions), q, k, in_first, positions)
-
-
-def _checked_rope(base: float | None, dim: int | None, head_dim: int) -> tuple[float | None, int]:
-    if base is None:
-        if dim is not None:
-            raise ValueError(f"rope_dim={dim!r} needs a rope_base")
-        return None, 0
-    base = checks.number("rope_base", base)
-    dim = checks.count("rope_dim", head_dim if dim is None else dim, 1, head_dim)
-    if base <= 0 or dim % 2:
-        raise ValueError(f"RoPE needs a positive rope_base and an even rope_dim, got {base} and {dim}")
-    return base, dim
+    def _replay(self, kept: Projected, counts: jax.Array, cache: KeyCache, context: Context) -> KeyCache:
+        return self._cached(cache, context).replay(kept["key"], kept["value"], counts)

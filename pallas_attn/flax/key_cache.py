@@ -1,14 +1,18 @@
-"""Softmax attention's cache. Each row holds one document, whose token at position p lies in slot p."""
+"""Softmax attention's caches. Each row holds one document, whose token at position p lies at the place p.
 
-from collections.abc import Callable
-from typing import NamedTuple
+Under a window that fits the capacity, the places form a ring, and that token lies at `p % capacity`.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_attn.core.arrays import keep, put_along_time, take_along_time
+# The length of a row that has lost tokens. It stays negative as more are counted, so the row gives NaN.
+SPOILED = -(2**30)
 
 
 class AttentionCache(NamedTuple):
@@ -17,18 +21,38 @@ class AttentionCache(NamedTuple):
     keys: Float[Array, "batch capacity key_heads dim"]  # after RoPE
     values: Float[Array, "batch capacity key_heads dim"]
     is_token: Bool[Array, "batch capacity"]  # False for padding within a document, which only a window keeps
-    length: Int[Array, " batch"]  # the slots in use; it passes the capacity if a row has overflowed
+    length: Int[Array, " batch"]  # the positions so far; it passes the capacity if a row has wrapped or overflowed
     last_id: Int[Array, " batch"]
 
 
-jax.export.register_namedtuple_serialization(AttentionCache, serialized_name="pallas_attn.flax.AttentionCache")
+class PagedAttentionCache(NamedTuple):
+    """An `AttentionCache` whose place `p` of row `b` is `keys[page_table[b, p // page_size], p % page_size]`."""
 
-AXES = {
-    "keys": "batch keys key_heads K",
-    "values": "batch keys key_heads V",
-    "is_token": "batch keys",
-    "length": "batch",
-    "last_id": "batch",
+    keys: Float[Array, "pages page_size key_heads dim"]
+    values: Float[Array, "pages page_size key_heads dim"]
+    page_table: Int[Array, "batch entries"]  # the caller fills it, and no call changes it
+    is_token: Bool[Array, "batch capacity"]
+    length: Int[Array, " batch"]
+    last_id: Int[Array, " batch"]
+
+
+KeyCache: TypeAlias = AttentionCache | PagedAttentionCache
+SomeKeyCache = TypeVar("SomeKeyCache", AttentionCache, PagedAttentionCache)
+
+jax.export.register_namedtuple_serialization(AttentionCache, serialized_name="pallas_attn.flax.AttentionCache")
+jax.export.register_namedtuple_serialization(
+    PagedAttentionCache, serialized_name="pallas_attn.flax.PagedAttentionCache"
+)
+
+_OF_ROWS = {"is_token": "batch keys", "length": "batch", "last_id": "batch"}
+AXES: Mapping[type, Mapping[str, str]] = {
+    AttentionCache: {"keys": "batch keys key_heads K", "values": "batch keys key_heads V", **_OF_ROWS},
+    PagedAttentionCache: {
+        "keys": "pages page_size key_heads K",
+        "values": "pages page_size key_heads V",
+        "page_table": "batch entries",
+        **_OF_ROWS,
+    },
 }
 
 
@@ -42,42 +66,35 @@ def empty(batch: int, capacity: int, key_heads: int, dim: int, dtype: DTypeLike)
     )
 
 
-def written(
-    cache: AttentionCache, k: jax.Array, v: jax.Array, chosen: jax.Array, positions: jax.Array
-) -> AttentionCache:
-    """The cache with the chosen tokens added. Those past its capacity are counted, and not stored."""
-    capacity = cache.keys.shape[1]
-    slots = keep(chosen, positions, capacity)
-    is_token = cache.is_token
-    if k.shape[1] > 1:  # these may leave gaps, in which an earlier document's tokens must not show
-        is_token &= jnp.arange(capacity, dtype=jnp.int32)[None] < cache.length[:, None]
-    return cache._replace(
-        keys=put_along_time(cache.keys, slots, k),
-        values=put_along_time(cache.values, slots, v),
-        is_token=put_along_time(is_token, slots, chosen),
-        length=jnp.maximum(cache.length, keep(chosen, positions + 1, 0).max(1)),
+def empty_paged(
+    batch: int, entries: int, pages: int, page_size: int, key_heads: int, dim: int, dtype: DTypeLike
+) -> PagedAttentionCache:
+    return PagedAttentionCache(
+        keys=jnp.zeros((pages, page_size, key_heads, dim), dtype),
+        values=jnp.zeros((pages, page_size, key_heads, dim), dtype),
+        page_table=jnp.full((batch, entries), -1, jnp.int32),
+        is_token=jnp.zeros((batch, entries * page_size), bool),
+        length=jnp.zeros(batch, jnp.int32),
+        last_id=jnp.zeros(batch, jnp.int32),
     )
 
 
-def read_last(attend: Callable[..., jax.Array], cache: AttentionCache, q: jax.Array, has_gaps: bool) -> jax.Array:
-    """The attention to the cache of queries that stand at each row's last slots in use."""
-    ids = (jnp.ones(q.shape[:2], jnp.int32), cache.is_token.astype(jnp.int32)) if has_gaps else None
-    out = attend(q.astype(cache.keys.dtype), cache.keys, cache.values, kv_lengths=cache.length, segment_ids=ids)
-    return out.astype(q.dtype)
+def capacity_of(cache: KeyCache) -> int:
+    return cache.is_token.shape[1]
 
 
-def read(
-    attend: Callable[..., jax.Array],
-    cache: AttentionCache,
-    q: jax.Array,
-    chosen: jax.Array,
-    positions: jax.Array,
-    has_gaps: bool,
-) -> jax.Array:
-    """The attention of the chosen queries, which are the last ones written, to the cache."""
-    time = q.shape[1]
-    if time == 1:
-        return read_last(attend, cache, q, has_gaps)
-    places = keep(chosen, time - cache.length[:, None] + positions, time)
-    out = read_last(attend, cache, put_along_time(jnp.zeros_like(q), places, q), has_gaps)
-    return take_along_time(out, places)
+def is_page(cache: PagedAttentionCache, entries: jax.Array) -> jax.Array:
+    """Whether each of these entries of the table names a page."""
+    return (entries >= 0) & (entries < cache.keys.shape[0])
+
+
+def check_table(cache: KeyCache) -> None:
+    if not isinstance(cache, PagedAttentionCache):
+        return
+    entries = cache.page_table.shape[1]
+    page_size = cache.keys.shape[1]
+    if entries * page_size != capacity_of(cache):
+        raise ValueError(
+            f"cache.page_table must have an entry for each {page_size} tokens of the capacity, {capacity_of(cache)}, "
+            f"got {entries}; keep the shape that init_paged_cache gave it, with -1 in unused entries"
+        )

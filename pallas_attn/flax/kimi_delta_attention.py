@@ -1,7 +1,6 @@
 """The Kimi Delta Attention layer of Kimi Linear and GLM."""
 
 import functools
-from collections.abc import Mapping
 from typing import Self
 
 import jax
@@ -11,11 +10,11 @@ from jax.typing import DTypeLike
 
 from pallas_attn.core import checks
 from pallas_attn.delta.channels import implementations
-from pallas_attn.flax.gated_delta_net import DeltaLayer, Gates, initial_decay_bias, initial_log_rate
+from pallas_attn.flax.calls import Context, Projected
+from pallas_attn.flax.delta_layer import DeltaLayer, Gates, initial_decay_bias, initial_log_rate
 from pallas_attn.flax.hugging_face.config import Config
 from pallas_attn.flax.hugging_face.kimi_delta_attention import read
 from pallas_attn.flax.hugging_face.weights import StateDict, build
-from pallas_attn.flax.layer import Context
 from pallas_attn.flax.parts import HeadNorm, Initializer, checked_epsilon, default_kernel_init
 from pallas_attn.flax.projecting import into_heads
 
@@ -45,6 +44,7 @@ class KimiDeltaAttention(DeltaLayer):
 
     gate_activation = "sigmoid"
     _implementations = implementations.IMPLEMENTATIONS
+    _decay_axes = "batch time heads K"
 
     def __init__(
         self,
@@ -120,13 +120,13 @@ class KimiDeltaAttention(DeltaLayer):
         make = functools.partial(cls, dtype=dtype, implementation=implementation, interpret=interpret)
         return build(make, read(config, state_dict, layer_index), param_dtype)
 
-    def _projected(self, x: jax.Array, context: Context) -> dict[str, jax.Array]:
+    def _projected(self, x: jax.Array, context: Context) -> Projected:
         modules = {name: getattr(self, name) for name in ("query", "key", "value", "write", "gate_down", "decay_down")}
         projected = into_heads(x, context.decoding, **modules)
         projected |= into_heads(projected["gate_down"], context.decoding, gate=self.gate)
         return projected | into_heads(projected["decay_down"], context.decoding, decay=self.decay)
 
-    def _gates(self, projected: Mapping[str, jax.Array]) -> Gates:
+    def _gates(self, projected: Projected) -> Gates:
         rate = jnp.exp(self.log_rate[...].astype(jnp.float32))[None, None, :, None]
         logits = projected["decay"].astype(jnp.float32) + self.decay_bias[...].astype(jnp.float32)[None, None]
         if self.gate_lower_bound is None:

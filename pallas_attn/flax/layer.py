@@ -1,68 +1,32 @@
-"""What the layers share: their sizes, the checks of a call, sharding and the output projection."""
+"""What the layers share: their sizes, their calls and the checks of those, and the output projection."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypedDict, TypeVar, overload
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, overload
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_attn.chunked.packing import end_ids
-from pallas_attn.core import checks, collectives, dispatch, sharding
-from pallas_attn.core.arrays import Tree, keep
-from pallas_attn.core.backend import Backend
-from pallas_attn.core.sharding import MeshAxes
-from pallas_attn.flax import decoding, heads, projecting
+from pallas_attn.core import checks, dispatch, pools, sharding
+from pallas_attn.core.arrays import keep
+from pallas_attn.delta_step.algebra import MOST_TOKENS, is_valid_count
+from pallas_attn.delta_step.api import checked_counts
+from pallas_attn.flax import decoding, forking, projecting
+from pallas_attn.flax.calls import Cache, Choice, Context, Draft, Operands, Projected
 from pallas_attn.flax.heads import HeadShare
-from pallas_attn.flax.parts import Initializer, Part, Projection
+from pallas_attn.flax.parts import Initializer, Projection
+from pallas_attn.flax.sharded import ShardedLayer
 
-_AXES = {"x": "batch time features", "segment_ids": "batch time", "positions": "batch time"}
-
-
-class _Cache(Protocol):
-    @property
-    def last_id(self) -> jax.Array: ...
+_INTEGER_FIELDS = "cache.length", "cache.last_id", "cache.page_table"
 
 
-Cache = TypeVar("Cache", bound=_Cache)
-
-
-class Choice(TypedDict, total=False):
-    """The keywords that choose an op's implementation."""
-
-    implementation: str | None
-    interpret: bool
-
-
-class _Tokens(NamedTuple):
-    x: jax.Array
-    segment_ids: jax.Array | None
-    positions: jax.Array | None
-
-
-class Context(NamedTuple):
-    """All that a subclass learns of a call on one device, beside its input and its cache."""
-
-    segment_ids: jax.Array | None
-    positions: jax.Array | None  # the caller's own
-    sequence_axis: str | None
-    share: HeadShare
-    decoding: Backend | None  # set if the call has a cache, and the kernels in decoding/ can run
-
-
-class Layer(Part, dispatch.RunsOps, Generic[Cache]):
-    """A subclass mixes tokens in `_mix`. It names its op's table, its cache's type and the axes of each field."""
+class Layer(ShardedLayer[Cache], dispatch.RunsOps):
+    """A subclass names its op's table, and defines the four methods that raise `NotImplementedError`."""
 
     _implementations: ClassVar[Sequence[dispatch.Implementation[Any, Any]]]
-    _cache_type: ClassVar[type]
-    _cache_axes: ClassVar[Mapping[str, str]]
-    key: Projection
 
     def __init__(
         self,
@@ -120,8 +84,29 @@ class Layer(Part, dispatch.RunsOps, Generic[Cache]):
     def _cache_dtype(self, given: DTypeLike | None) -> DTypeLike:
         return next(dtype for dtype in (given, self.dtype, self.param_dtype) if dtype is not None)
 
-    def _mix(self, x: jax.Array, cache: Cache | None, context: Context) -> tuple[jax.Array, Cache | None]:
+    def _cache_sizes(self) -> dict[str, int]:
+        """The sizes of the cache's axes that the layer fixes, other than those of its heads."""
+        return {"K": self.head_dim, "V": self.head_dim}
+
+    def _choice(self, *, has_mosaic: bool = True) -> Choice:
+        """An op that lacks the layer's implementation chooses its own."""
+        if self.implementation == "mosaic" and not has_mosaic:
+            return {}
+        return {"implementation": self.implementation, "interpret": self.interpret}
+
+    def _projected(self, x: jax.Array, context: Context) -> Projected:
+        raise NotImplementedError
+
+    def _mix(self, projected: Projected, cache: Cache | None, context: Context) -> tuple[jax.Array, Cache | None]:
         """[batch, time, heads, dim], and the next cache if one was given."""
+        raise NotImplementedError
+
+    def _verify(self, projected: Projected, cache: Cache, context: Context) -> tuple[jax.Array, Cache, Projected]:
+        """`_mix` for a draft, and what `_replay` needs. The cache is unchanged, but may have been through a kernel."""
+        raise NotImplementedError
+
+    def _replay(self, kept: Projected, counts: jax.Array, cache: Cache, context: Context) -> Cache:
+        """The cache after each row's first `counts` tokens."""
         raise NotImplementedError
 
     @overload
@@ -141,6 +126,7 @@ class Layer(Part, dispatch.RunsOps, Generic[Cache]):
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
         cache: Cache,
+        slots: Int[Array, " batch"] | None = None,
         sequence_axis: str | None = None,
     ) -> tuple[Float[Array, "batch time out_features"], Cache]: ...
 
@@ -150,6 +136,7 @@ class Layer(Part, dispatch.RunsOps, Generic[Cache]):
         segment_ids: jax.Array | None = None,
         *,
         cache: Cache | None = None,
+        slots: jax.Array | None = None,
         sequence_axis: str | None = None,
     ) -> jax.Array | tuple[jax.Array, Cache]:
         """Runs the layer.
@@ -160,201 +147,162 @@ class Layer(Part, dispatch.RunsOps, Generic[Cache]):
             document, which goes on from the cache's.
           cache: from `init_cache`, or from the last call. It remembers each row's last id, and starts afresh when
             that changes.
+          slots: makes the cache a pool of any size, whose row `slots[b]` goes with row `b` of `x`. A row with a
+            negative slot is skipped, and its output is 0. Slots must differ and lie within the pool: if traced ones
+            do not, those rows change nothing, and their output is NaN.
           sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts.
 
         Returns:
           `[batch, time, out_features]`, or that and the next cache if one was given.
         """
-        return self._call(x, segment_ids, None, cache, sequence_axis)
+        return self._call(Operands(x, segment_ids, slots=slots), cache, sequence_axis)
+
+    def draft(
+        self, x: Float[Array, "batch time in_features"], cache: Cache, *, slots: Int[Array, " batch"] | None = None
+    ) -> tuple[Float[Array, "batch time out_features"], Draft[Cache]]:
+        """Runs 1 to 8 proposed tokens, which go on with each row's document, and adds none of them to the cache.
+
+        Returns:
+          What a call would output, and a draft for `accept`. That holds the cache, so go on from it alone.
+        """
+        return self._draft(Operands(x, slots=slots), cache)
+
+    def accept(self, draft: Draft[Cache], counts: Int[Array, " batch"]) -> Cache:
+        """The cache after each row's first `counts[b]` tokens of this layer's draft, as if it had seen no others.
+
+        A row whose traced count is negative, or more than the draft's tokens, gives NaN from then on.
+        """
+        if not isinstance(draft, Draft):
+            raise TypeError(f"draft must be the second result of layer.draft, got {type(draft).__name__}")
+        if draft.tokens.keys() != self._draft_axes().keys():
+            raise ValueError(f"draft is from another kind of layer; pass one from this {type(self).__name__}'s draft")
+        batch, time, *_ = draft.tokens["key"].shape
+        slots = self._checked_slots(draft.slots, draft.cache, batch)
+
+        def run(layer: Self, operands: Operands, cache: Cache, share: HeadShare) -> Cache:
+            assert operands.counts is not None and operands.draft is not None
+            cache = layer._checked_arrays(operands, cache)
+            is_valid = is_valid_count(operands.counts, time)
+            kept = {name: keep(is_valid, array, jnp.nan) for name, array in operands.draft.items()}
+            counts = keep(is_valid, operands.counts, time)
+            return layer._replay(kept, counts, cache, layer._context(operands, cache, share))
+
+        operands = Operands(slots=slots, counts=checked_counts("counts", counts, batch, time), draft=draft.tokens)
+        return self._on_shards(run, operands, draft.cache, lambda axes: axes.cache)
+
+    def fork(self, cache: Cache, sources: Int[Array, " forks"], targets: Int[Array, " forks"]) -> Cache:
+        """The cache in which row `targets[n]` has seen just what row `sources[n]` has, and has its segment id.
+
+        A pair with a negative entry is skipped. Targets must differ, and all rows must lie within the cache: if traced
+        ones do not, those targets give NaN. A paged cache's table stays as it is: a page that both rows name at the
+        same entry is shared, and any other is copied.
+        """
+        self._check_type(cache)
+        sources, targets = forking.checked_pairs(sources, targets, len(cache.last_id))
+
+        def run(layer: Self, operands: Operands, cache: Cache, share: HeadShare) -> Cache:
+            assert operands.sources is not None and operands.slots is not None
+            return forking.forked(layer._checked_arrays(operands, cache), operands.sources, operands.slots)
+
+        return self._on_shards(run, Operands(slots=targets, sources=sources), cache, lambda axes: axes.cache)
 
     def _call(
-        self,
-        x: jax.Array,
-        segment_ids: jax.Array | None,
-        positions: jax.Array | None,
-        cache: Cache | None,
-        sequence_axis: str | None,
+        self, operands: Operands, cache: Cache | None, sequence_axis: str | None
     ) -> jax.Array | tuple[jax.Array, Cache]:
-        x = checks.floating("x", x, batch=None, time=None, features=self.in_features)
+        def run(layer: Self, operands: Operands, cache: Cache | None, share: HeadShare) -> tuple[Array, Cache | None]:
+            cache = None if cache is None else layer._checked_arrays(operands, cache)
+            context = layer._context(operands, cache, share)._replace(sequence_axis=sequence_axis)
+            mixed, cache = layer._mix(layer._projected(layer._input(operands), context), cache, context)
+            return layer._output(mixed, operands, context), cache
+
+        operands = self._checked_operands(operands, cache)
+        sequence_axis = checks.sequence_axis(sequence_axis)
+        y, next_cache = self._on_shards(run, operands, cache, lambda axes: (axes.x, axes.cache))
+        return y if next_cache is None else (y, next_cache)
+
+    def _draft(self, operands: Operands, cache: Cache) -> tuple[jax.Array, Draft[Cache]]:
+        def run(layer: Self, operands: Operands, cache: Cache, share: HeadShare) -> tuple[Array, Cache, Projected]:
+            cache = layer._checked_arrays(operands, cache)
+            context = layer._context(operands, cache, share)
+            mixed, cache, kept = layer._verify(layer._projected(layer._input(operands), context), cache, context)
+            return layer._output(mixed, operands, context), cache, kept
+
+        self._check_type(cache)
+        operands = self._checked_operands(operands, cache)
+        assert operands.x is not None
+        if (time := operands.x.shape[1]) > MOST_TOKENS:
+            raise ValueError(f"A draft takes 1 to {MOST_TOKENS} tokens, and x has {time}")
+        y, cache, kept = self._on_shards(run, operands, cache, lambda axes: (axes.x, axes.cache, axes.draft))
+        return y, Draft(cache, kept, operands.slots)
+
+    def _context(self, operands: Operands, cache: Cache | None, share: HeadShare) -> Context:
+        slots = operands.slots
+        backend = None
+        if cache is not None:
+            tokens = operands.x if operands.draft is None else operands.draft["key"]
+            assert tokens is not None
+            backend = decoding.backend_for(tokens, self, self.implementation, self.interpret)
+            if slots is not None:
+                slots = keep(pools.are_valid(slots, len(cache.last_id)), slots, -1)
+        return Context(operands.segment_ids, operands.positions, slots, None, share, backend)
+
+    def _dtype_for(self, operands: Operands) -> DTypeLike:
+        assert operands.x is not None
+        if self.dtype is not None:
+            return self.dtype
+        return operands.x.dtype if operands.x.dtype == self._out_kernel().dtype else jnp.float32
+
+    def _input(self, operands: Operands) -> jax.Array:
+        assert operands.x is not None
+        real = None if operands.segment_ids is None else operands.segment_ids != 0
+        return keep(real, operands.x).astype(self._dtype_for(operands))
+
+    def _output(self, mixed: jax.Array, operands: Operands, context: Context) -> jax.Array:
+        mixed = mixed.astype(self._dtype_for(operands))
+        y = projecting.out_of_heads(mixed, self.out, context.share.axes, context.decoding)
+        if operands.segment_ids is not None:
+            y = keep(operands.segment_ids != 0, y)
+        if operands.slots is not None and context.slots is not None:
+            is_valid = (operands.slots < 0) | (context.slots >= 0)
+            y = keep(is_valid, keep(context.slots >= 0, y), jnp.nan)
+        return y
+
+    def _checked_operands(self, operands: Operands, cache: Cache | None) -> Operands:
+        x = checks.floating("x", operands.x, batch=None, time=None, features=self.in_features)
         batch, time, _ = x.shape
+        segment_ids = operands.segment_ids
         if segment_ids is not None:
             segment_ids = checks.ids("segment_ids", segment_ids, batch=batch, time=time)
+        positions = operands.positions
         if positions is not None:
             rows = checks.broadcasting("positions", positions, batch=batch, time=time).shape[0]
             positions = checks.integer("positions", positions.reshape(rows, -1), batch=rows, time=time)
             positions = jnp.broadcast_to(positions, (batch, time))
-        if cache is not None:
-            self._check_cache(cache, batch)
-        y, next_cache = self._on_shards(_Tokens(x, segment_ids, positions), cache, checks.sequence_axis(sequence_axis))
-        return y if next_cache is None else (y, next_cache)
+        if cache is None and operands.slots is not None:
+            raise ValueError("slots needs a cache, whose rows they name; pass cache=layer.init_cache(...)")
+        slots = None if cache is None else self._checked_slots(operands.slots, cache, batch)
+        return Operands(x, segment_ids, positions, slots)
 
-    def _check_cache(self, cache: Cache, batch: int) -> None:
-        if not isinstance(cache, self._cache_type):
-            wanted = self._cache_type.__name__
-            raise TypeError(f"cache must be the {wanted} from init_cache, got {type(cache).__name__}")
+    def _checked_slots(self, slots: jax.Array | None, cache: Cache, batch: int) -> jax.Array | None:
+        self._check_type(cache)
         rows = cache.last_id.shape[0]
+        if slots is not None:
+            return pools.checked_slots("slots", slots, batch, rows)
         if rows != batch:
-            raise ValueError(f"cache has {rows} rows, and x has {batch}; use init_cache({batch})")
+            raise ValueError(f"cache has {rows} rows, and x has {batch}; use init_cache({batch}), or pass slots")
+        return None
 
-    def partition_specs(self, head_axis: MeshAxes | str | None, *, mesh: Mesh | AbstractMesh | None = None) -> Self:
-        """A pytree like this layer, with the `PartitionSpec`s that split its heads over a mesh axis.
-
-        Key heads that the axis does not divide stay whole. Its size comes from `mesh`, or else from `jax.set_mesh`.
-        """
-        axes = self._fitted(heads.parameter_axes(self), head_axis, mesh)
-        return jax.tree.map(lambda names: sharding.spec_of(names, {"heads": head_axis}), axes)
-
-    def cache_specs(
-        self,
-        batch_axis: MeshAxes | str | None = None,
-        head_axis: MeshAxes | str | None = None,
-        *,
-        mesh: Mesh | AbstractMesh | None = None,
-    ) -> Cache:
-        """A cache of `PartitionSpec`s, which split its rows and its heads as `partition_specs` does."""
-        splits = {"batch": batch_axis, "heads": head_axis}
-        axes = self._fitted(dict(self._cache_axes), head_axis, mesh)
-        return self._cache_type(**{name: sharding.spec_of(names, splits) for name, names in axes.items()})
-
-    def _fitted(self, axes: Tree, head_axis: MeshAxes | str | None, mesh: Mesh | AbstractMesh | None) -> Tree:
-        """Leaves the key heads whole if the devices along `head_axis` cannot share them out."""
-        sizes = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).shape
-        devices = math.prod(sizes.get(axis, 1) for axis in sharding.mesh_axes(head_axis))
-        if self.num_heads % devices:
-            raise ValueError(f"num_heads={self.num_heads} cannot be split over the {devices} devices of {head_axis!r}")
-        is_shared_by_all = self._key_heads == 1 < self.num_heads
-        return heads.with_whole_key_heads(axes) if is_shared_by_all or self._key_heads % devices else axes
-
-    def _on_shards(
-        self, tokens: _Tokens, cache: Cache | None, sequence_axis: str | None
-    ) -> tuple[jax.Array, Cache | None]:
-        if not sharding.is_explicit((self, tokens, cache)):
-            is_reduced = any(jax.typeof(leaf).manual_axis_type.reduced for leaf in jax.tree.leaves(self))
-            layer = sharding.reduced_as_varying(self) if is_reduced else self
-            return layer._forward(tokens, cache, sequence_axis, self._head_axes(tokens.x))
-        token_axes = jax.tree.map_with_path(lambda path, _: _AXES[sharding.name_of(path)], tokens)
-        cache_axes = jax.tree.map_with_path(lambda path, _: self._cache_axes[sharding.name_of(path)], cache)
-        splits = sharding.find_splits((tokens, {"cache": cache}), (token_axes, {"cache": cache_axes}))
-        # Parameters that are split in any other way, as FSDP splits them, are gathered.
-        head_axes = sharding.mesh_axes(jax.typeof(self._out_kernel()).sharding.spec.partitions[0])
-        if head_axes and set(head_axes).isdisjoint(splits.get("batch", ())):
-            splits["heads"] = head_axes
-        head_axes = splits.get("heads", ())
-        mesh = sharding.mesh_of((self, tokens, cache))
-        parameter_axes, cache_axes = self._fitted((heads.parameter_axes(self), cache_axes), head_axes, mesh)
-
-        def on_each_device(shards: tuple[Self, _Tokens, Cache | None]) -> tuple[jax.Array, Cache | None]:
-            layer, tokens, cache = shards
-            return layer._forward(tokens, cache, sequence_axis, head_axes or layer._head_axes(tokens.x))
-
-        return sharding.over_shards(
-            on_each_device,
-            (self, tokens, cache),
-            (parameter_axes, token_axes, cache_axes),
-            (_AXES["x"], cache_axes),
-            splits=splits,
-            interpret=self.interpret,
-        )
-
-    def _forward(
-        self, tokens: _Tokens, cache: Cache | None, sequence_axis: str | None, head_axes: MeshAxes
-    ) -> tuple[jax.Array, Cache | None]:
-        real = None if tokens.segment_ids is None else tokens.segment_ids != 0
-        common_dtype = tokens.x.dtype if tokens.x.dtype == self._out_kernel().dtype else jnp.float32
-        dtype = common_dtype if self.dtype is None else self.dtype
-        has_all_keys = self._key_heads_here() == self._key_heads and self._out_kernel().shape[0] < self.num_heads
-        backend = None
-        if cache is not None:
-            cache = self._checked_arrays(cache)
-            backend = decoding.backend_for(tokens.x, self, self.implementation, self.interpret)
-        context = Context(
-            segment_ids=tokens.segment_ids,
-            positions=tokens.positions,
-            sequence_axis=sequence_axis,
-            share=HeadShare(self.num_heads, self._key_heads, head_axes, replicates_keys=has_all_keys),
-            decoding=backend,
-        )
-        mixed, cache = self._mix(keep(real, tokens.x).astype(dtype), cache, context)
-        y = projecting.out_of_heads(mixed.astype(dtype), self.out, head_axes, context.decoding)
-        return keep(real, y), cache
-
-    def _cache_sizes(self) -> dict[str, int]:
-        """The sizes of the cache's axes that the layer fixes, other than those of its heads."""
-        return {"K": self.head_dim, "V": self.head_dim}
-
-    def _checked_arrays(self, cache: Cache) -> Cache:
-        """Kernels write to a cache in place, so one from another layer must never reach them."""
+    def _checked_arrays(self, operands: Operands, cache: Cache) -> Cache:
+        """Kernels write to a cache in place, so neither it nor a draft may come from a layer of another shape."""
         sizes = {"heads": self._out_kernel().shape[0], "key_heads": self._key_heads_here(), **self._cache_sizes()}
 
-        def checked(path: KeyPath, array: jax.Array) -> jax.Array:
-            field = sharding.name_of(path)
-            axes = self._cache_axes[field].split()
-            check = checks.integer if field in ("length", "last_id") else checks.shaped
-            array = check(f"cache.{field}", array, **{axis: sizes.get(axis) for axis in axes})
-            sizes.update(zip(axes, array.shape, strict=True))  # the later fields must agree on the rest
+        def checked(path: KeyPath, array: jax.Array, names: str) -> jax.Array:
+            name = sharding.name_of(path)
+            check = checks.integer if name in _INTEGER_FIELDS else checks.shaped
+            array = check(name, array, **{axis: sizes.get(axis) for axis in names.split()})
+            sizes.update(zip(names.split(), array.shape, strict=True))  # the later fields must agree on the rest
             return array
 
-        return jax.tree.map_with_path(checked, cache)
-
-    def _out_kernel(self) -> jax.Array:
-        return projecting.projection_in(self.out).kernel[...]
-
-    def _key_heads_here(self) -> int:
-        """Inside `shard_map`, these are one device's."""
-        return projecting.projection_in(self.key).kernel.shape[-2]
-
-    def _head_axes(self, x: jax.Array) -> MeshAxes:
-        """The mesh axes over which the caller's `shard_map` has split the heads."""
-        kernel = self._out_kernel()
-        if len(kernel) == self.num_heads:
-            return ()
-        axes = tuple(sorted(sharding.varying_axes(kernel) - sharding.varying_axes(x), key=str))
-        sizes = [lax.axis_size(axis) for axis in axes]
-        if len(kernel) * math.prod(sizes) != self.num_heads:
-            raise ValueError(
-                f"This device holds {len(kernel)} of {self.num_heads} heads, and the mesh axis that splits them is not "
-                "known; leave shard_map's check_vma on, and give every device of that axis the same x"
-            )
-        if self._key_heads_here() == self._key_heads > 1 and sum(size > 1 for size in sizes) > 1:
-            raise ValueError(
-                f"The heads are split over {axes} in an order that is not known, so a device cannot tell which key "
-                "heads are its own; split them over one mesh axis, or call the layer on an explicit mesh"
-            )
-        return axes
-
-    def _choice(self, *, has_mosaic: bool = True) -> Choice:
-        """An op that lacks the layer's implementation chooses its own."""
-        if self.implementation == "mosaic" and not has_mosaic:
-            return {}
-        return {"implementation": self.implementation, "interpret": self.interpret}
-
-
-class Continuation(NamedTuple):
-    """How a call follows on from a cache. Both fields are [batch]."""
-
-    goes_on: jax.Array  # whether the row's first document is the one in its cache
-    last_id: jax.Array  # the row's id after this call
-
-
-def _follow(last_id: jax.Array, first: jax.Array, last: jax.Array) -> Continuation:
-    """`first` and `last` are the ids of a call's first and last real token, or 0 if it has none."""
-    goes_on = (first == 0) | (last_id == 0) | (first == last_id)
-    return Continuation(goes_on=goes_on, last_id=jnp.where(last == 0, last_id, last))
-
-
-def follow_id(last_id: jax.Array, segment_id: jax.Array | None) -> Continuation:
-    """For one token. With no id it goes on with the cache's document, which in an empty cache has the id 1."""
-    if segment_id is None:
-        return Continuation(goes_on=jnp.ones_like(last_id, bool), last_id=jnp.where(last_id == 0, 1, last_id))
-    return _follow(last_id, segment_id, segment_id)
-
-
-def follow_ids(last_id: jax.Array, segment_ids: jax.Array | None, sequence_axis: str | None) -> Continuation:
-    if segment_ids is None:
-        return follow_id(last_id, None)
-    if segment_ids.shape[1] == 1 and sequence_axis is None:
-        return follow_id(last_id, segment_ids[:, 0])
-    first, last = end_ids(segment_ids)
-    if sequence_axis is not None:
-        first, last = end_ids(collectives.gathered(jnp.stack([first, last], 1), sequence_axis))
-    return _follow(last_id, first, last)
+        axes = self._axes_of(operands, cache)
+        arrays = {"cache": cache, "draft": operands.draft}
+        return jax.tree.map_with_path(checked, arrays, {"cache": axes.cache, "draft": axes.operands.draft})["cache"]

@@ -11,7 +11,10 @@ from jaxtyping import Array, Float, Int
 
 from pallas_attn.core import checks
 from pallas_attn.core.arrays import keep
-from pallas_attn.flax.layer import Context, Layer, follow_ids
+from pallas_attn.core.pools import put_rows, take_rows
+from pallas_attn.flax.calls import Context, Projected
+from pallas_attn.flax.documents import follow_ids, ids_of_accepted
+from pallas_attn.flax.layer import Layer
 from pallas_attn.flax.parts import HeadNorm, Initializer, checked_epsilon, default_kernel_init
 from pallas_attn.flax.projecting import into_heads
 from pallas_attn.linear import implementations
@@ -57,11 +60,8 @@ class LinearAttention(Layer[LinearAttentionCache]):
 
     _explained_ops = ("linear_attention",)
     _implementations = implementations.IMPLEMENTATIONS
-    _cache_type = LinearAttentionCache
-    _cache_axes: ClassVar[Mapping[str, str]] = {
-        "kv": "batch key_heads K V",
-        "k_sum": "batch key_heads K",
-        "last_id": "batch",
+    _cache_axes: ClassVar[Mapping[type, Mapping[str, str]]] = {
+        LinearAttentionCache: {"kv": "batch key_heads K V", "k_sum": "batch key_heads K", "last_id": "batch"}
     }
 
     def __init__(
@@ -122,30 +122,68 @@ class LinearAttention(Layer[LinearAttentionCache]):
             last_id=jnp.zeros(batch, jnp.int32),
         )
 
-    def _mix(
-        self, x: jax.Array, cache: LinearAttentionCache | None, context: Context
-    ) -> tuple[jax.Array, LinearAttentionCache | None]:
-        share = context.share
-        projected = into_heads(x, context.decoding, q=self.query, k=self.key, v=self.value, decay=self.decay)
-        q = projected["q"]
-        k, v = share.own((projected["k"], projected["v"]))
-        options: dict[str, Any] = {
-            "feature_map": self.feature_map,
-            "normalize": self.normalize,
-            "segment_ids": context.segment_ids,
-            "sequence_axis": context.sequence_axis,
+    def _draft_axes(self) -> dict[str, str]:
+        axes = {"key": "batch time key_heads K", "value": "batch time key_heads V"}
+        return axes if self.decay is None else axes | {"decay": "batch time key_heads"}
+
+    def _projected(self, x: jax.Array, context: Context) -> Projected:
+        return into_heads(x, context.decoding, query=self.query, key=self.key, value=self.value, decay=self.decay)
+
+    def _attend(self, q: jax.Array, projected: Projected, context: Context, **states: Any) -> Any:
+        k, v, decay = context.share.own((projected["key"], projected["value"], projected.get("decay")))
+        return linear_attention(
+            q,
+            k,
+            v,
+            g=None if decay is None else jax.nn.log_sigmoid(decay.astype(jnp.float32)) / _DECAY_DIVISOR,
+            feature_map=self.feature_map,
+            normalize=self.normalize,
+            segment_ids=context.segment_ids,
+            sequence_axis=context.sequence_axis,
+            **states,
             **self._choice(),
-        }
-        if self.decay is not None:
-            options["g"] = jax.nn.log_sigmoid(share.own(projected["decay"]).astype(jnp.float32)) / _DECAY_DIVISOR
+        )
+
+    def _normed(self, out: jax.Array) -> jax.Array:
+        return out if self.norm is None else self.norm(out)
+
+    def _with_cache(
+        self, q: jax.Array, projected: Projected, cache: LinearAttentionCache, context: Context
+    ) -> tuple[jax.Array, LinearAttentionCache]:
+        rows = take_rows(cache, context.slots)
+        goes_on, last_id = follow_ids(rows.last_id, context.segment_ids, context.sequence_axis)
+        state = _own_state(rows, context)
+        if context.segment_ids is not None:
+            state = jax.tree.map(lambda array: keep(goes_on, array), state)
+        out, state = self._attend(q, projected, context, initial_state=state, return_state=True)
+        state = context.share.gathered(state, axis=1)
+        rows = LinearAttentionCache(kv=state.kv, k_sum=state.k_sum, last_id=last_id)
+        return out, put_rows(cache, context.slots, rows)
+
+    def _mix(
+        self, projected: Projected, cache: LinearAttentionCache | None, context: Context
+    ) -> tuple[jax.Array, LinearAttentionCache | None]:
         if cache is None:
-            out = linear_attention(q, k, v, **options)
-        else:
-            goes_on, last_id = follow_ids(cache.last_id, context.segment_ids, context.sequence_axis)
-            state = share.own(LinearState(kv=cache.kv, k_sum=cache.k_sum), axis=1)
-            if context.segment_ids is not None:
-                state = jax.tree.map(lambda array: keep(goes_on, array), state)
-            out, state = linear_attention(q, k, v, initial_state=state, return_state=True, **options)
-            state = share.gathered(state, axis=1)
-            cache = LinearAttentionCache(kv=state.kv, k_sum=state.k_sum, last_id=last_id)
-        return out if self.norm is None else self.norm(out), cache
+            return self._normed(self._attend(projected["query"], projected, context)), None
+        out, cache = self._with_cache(projected["query"], projected, cache, context)
+        return self._normed(out), cache
+
+    def _verify(
+        self, projected: Projected, cache: LinearAttentionCache, context: Context
+    ) -> tuple[jax.Array, LinearAttentionCache, Projected]:
+        state = _own_state(take_rows(cache, context.slots), context)
+        out = self._attend(projected["query"], projected, context, initial_state=state)
+        return self._normed(out), cache, {name: projected[name] for name in self._draft_axes()}
+
+    def _replay(
+        self, kept: Projected, counts: jax.Array, cache: LinearAttentionCache, context: Context
+    ) -> LinearAttentionCache:
+        k = context.share.own(kept["key"])
+        segment_ids = ids_of_accepted(take_rows(cache.last_id, context.slots), counts, k.shape[1])
+        # Only the state is wanted, so any queries will do.
+        _, cache = self._with_cache(k, kept, cache, context._replace(segment_ids=segment_ids))
+        return cache
+
+
+def _own_state(rows: LinearAttentionCache, context: Context) -> LinearState:
+    return context.share.own(LinearState(kv=rows.kv, k_sum=rows.k_sum), axis=1)

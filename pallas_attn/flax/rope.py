@@ -30,6 +30,18 @@ class Rope(NamedTuple):
     amplitude: float = 1.0  # multiplies the dims that turn
 
 
+def checked(base: float | None, dim: int | None, head_dim: int) -> tuple[float | None, int]:
+    if base is None:
+        if dim is not None:
+            raise ValueError(f"rope_dim={dim!r} needs a rope_base")
+        return None, 0
+    base = checks.number("rope_base", base)
+    dim = checks.count("rope_dim", head_dim if dim is None else dim, 1, head_dim)
+    if base <= 0 or dim % 2:
+        raise ValueError(f"RoPE needs a positive rope_base and an even rope_dim, got {base} and {dim}")
+    return base, dim
+
+
 def plain(base: float, dim: int) -> Rope:
     half = dim // 2
     return Rope(tuple((base ** (-np.arange(half) / half)).tolist()))

@@ -12,20 +12,13 @@ from jax.experimental import pallas as pl
 from pallas_attn.core.arrays import power_of_two, shape_of
 from pallas_attn.core.backend import Backend
 from pallas_attn.flax import rope
-from pallas_attn.flax.key_cache import AttentionCache
-from pallas_attn.flax.layer import follow_id
-from pallas_attn.flax.parts import AllHeadsNorm, HeadNorm
+from pallas_attn.flax.cached_attention import Token
+from pallas_attn.flax.documents import follow_id
+from pallas_attn.flax.key_cache import SPOILED, KeyCache, PagedAttentionCache, is_page
+from pallas_attn.flax.key_rows import KeyRows
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.gpu.triton.idioms import after_barrier, inside, load, store
 from pallas_attn.gpu.triton.launch import Schedule, launch
-
-
-class Token(NamedTuple):
-    cache: AttentionCache
-    projected: dict[str, jax.Array]  # "q", "k" and "v"
-    norms: dict[str, HeadNorm | AllHeadsNorm]  # of those that have one
-    segment_ids: jax.Array | None
-    positions: jax.Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +36,7 @@ class _Heads:
 
 
 class _Operands(NamedTuple):
-    cache: AttentionCache  # first, so that its leaves and the results' have the same indices
+    rows: KeyRows  # first, so that its cache's leaves and the results' have the same indices
     q: _Heads
     k: _Heads
     v: _Heads
@@ -99,7 +92,39 @@ def _turned(pieces: list[_Piece], cos: jax.Array, sin: jax.Array) -> list[_Piece
     return [first._replace(values=first_values), second._replace(values=second_values), *rest]
 
 
-def _kernel(amplitude: float, backend: Backend, operands: _Operands, results: tuple[AttentionCache, Ref]) -> None:
+class _Target(NamedTuple):
+    """Where a row's token goes. All are scalars."""
+
+    place: jax.Array  # within the row
+    key_row: jax.Array  # the two leading indices of the keys and the values
+    key_column: jax.Array
+    is_stored: jax.Array
+    next_length: jax.Array
+
+
+def _target_of(rows: KeyRows, slot: jax.Array, length: jax.Array, is_real: jax.Array) -> _Target:
+    next_length = length + is_real.astype(jnp.int32)
+    is_stored = is_real & (length >= 0)
+    if rows.wraps:
+        place = lax.rem(jnp.maximum(length, 0), rows.capacity)
+    else:
+        place = jnp.clip(length, 0, rows.capacity - 1)
+        is_stored &= length < rows.capacity  # a token past the capacity is only counted
+    if not isinstance(rows.cache, PagedAttentionCache):
+        return _Target(place, slot, place, is_stored, next_length)
+    page_size = rows.cache.keys.shape[1]
+    page = rows.cache.page_table[slot, lax.div(place, page_size)]
+    has_page = is_page(rows.cache, page)
+    return _Target(
+        place,
+        key_row=jnp.where(has_page, page, 0),
+        key_column=lax.rem(place, page_size),
+        is_stored=is_stored & has_page,
+        next_length=jnp.where(is_stored & ~has_page, SPOILED, next_length),
+    )
+
+
+def _kernel(amplitude: float, backend: Backend, operands: _Operands, results: tuple[KeyCache, Ref]) -> None:
     """All loads come first, so that they wait for memory together. None could move up past a store."""
     row = pl.program_id(0)
     zero = 0 * row
@@ -111,8 +136,13 @@ def _kernel(amplitude: float, backend: Backend, operands: _Operands, results: tu
         turning = pl.ds(zero, power_of_two(pairs))
         frequencies = load(operands.frequencies.at[turning], mask=inside(turning, pairs), other=0)
     segment_id = None if operands.segment_ids is None else operands.segment_ids[row, zero]
-    goes_on, last_id = follow_id(operands.cache.last_id[row], segment_id)
-    length = jnp.where(goes_on, operands.cache.length[row], 0)
+    rows = operands.rows
+    slot = row if rows.slots is None else rows.slots[row]
+    is_used = slot >= 0
+    slot = jnp.maximum(slot, 0)
+    goes_on, last_id = follow_id(rows.cache.last_id[slot], segment_id)
+    length = jnp.where(goes_on, rows.cache.length[slot], 0)
+    target = _target_of(rows, slot, length, is_real=is_used if segment_id is None else is_used & (segment_id != 0))
     position = length if operands.positions is None else operands.positions[row, zero]
 
     q = _normalised(operands.q, q)
@@ -125,36 +155,35 @@ def _kernel(amplitude: float, backend: Backend, operands: _Operands, results: tu
         k = _turned(k, cos, sin)
 
     cache, queries = results
-    capacity = cache.keys.shape[1]
-    is_real = row >= 0 if segment_id is None else segment_id != 0
-    is_stored = is_real & (length >= 0) & (length < capacity)  # a token past the capacity is only counted
-    slot = jnp.clip(length, 0, capacity - 1)
     for piece in q:
         store(queries.at[row, zero, piece.heads, piece.dims], piece.values.astype(queries.dtype), mask=piece.mask)
-    for target, pieces in (cache.keys, k), (cache.values, v):
+    for array, pieces in (cache.keys, k), (cache.values, v):
         for piece in pieces:
-            values = piece.values.astype(queries.dtype).astype(target.dtype)
-            store(target.at[row, slot, piece.heads, piece.dims], values, mask=piece.mask & is_stored)
-    store(cache.is_token.at[row, slot], is_stored, mask=is_stored)
+            values = piece.values.astype(queries.dtype).astype(array.dtype)
+            view = array.at[target.key_row, target.key_column, piece.heads, piece.dims]
+            store(view, values, mask=piece.mask & target.is_stored)
+    store(cache.is_token.at[slot, target.place], target.is_stored, mask=target.is_stored)
     # Every warp reads these two numbers, and must have done so before they are overwritten.
-    cache.length[row] = after_barrier(backend, length + is_real.astype(jnp.int32))
-    cache.last_id[row] = after_barrier(backend, last_id)
+    store(cache.length.at[slot], after_barrier(backend, target.next_length), mask=is_used)
+    store(cache.last_id.at[slot], after_barrier(backend, last_id), mask=is_used)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))  # so that a model traces it once, and not in each layer
-def run(token: Token, turning: rope.Rope | None, backend: Backend) -> tuple[AttentionCache, jax.Array]:
+@functools.partial(jax.jit, static_argnames="backend")  # so that a model traces it once, and not in each layer
+def run(token: Token, backend: Backend) -> tuple[KeyCache, jax.Array]:
     """The cache with the token in it, and the token's query."""
-    cache, projected, norms, segment_ids, positions = token
+    rows, projected, query_key, segment_ids, positions = token
+    norms = query_key.norms
+    turning = query_key.turning
 
     def heads(name: str) -> _Heads:
         if name not in norms:
             return _Heads(projected[name])
         return _Heads(projected[name], norms[name].scale[...], norms[name].epsilon)
 
-    q, k, v = map(heads, "qkv")
+    q, k, v = map(heads, ("query", "key", "value"))
     frequencies = None if turning is None else jnp.array(turning.frequencies, jnp.float32)
-    operands = _Operands(cache, q, k, v, segment_ids, positions, frequencies)
+    operands = _Operands(rows, q, k, v, segment_ids, positions, frequencies)
     kernel = functools.partial(_kernel, 1.0 if turning is None else turning.amplitude, backend)
-    results = jax.tree.map(shape_of, (cache, q.x))
-    aliases = {leaf: leaf for leaf in range(len(cache))}
+    results = jax.tree.map(shape_of, (rows.cache, q.x))
+    aliases = {leaf: leaf for leaf in range(len(rows.cache))}
     return launch(kernel, "layer_append", operands, results, (q.x.shape[0],), Schedule(), backend, aliases)

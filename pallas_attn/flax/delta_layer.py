@@ -1,0 +1,241 @@
+"""What `GatedDeltaNet` and `KimiDeltaAttention` share."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_attn.chunked.packing import resets
+from pallas_attn.core import checks
+from pallas_attn.core.arrays import keep
+from pallas_attn.core.pools import put_rows, take_rows
+from pallas_attn.core.refusals import LARGEST_HEAD_DIM
+from pallas_attn.delta.api import gated_delta_rule
+from pallas_attn.delta_step.algebra import MOST_TOKENS, Pool, Tokens
+from pallas_attn.delta_step.api import gated_delta_rule_step, replay
+from pallas_attn.flax import convolutions
+from pallas_attn.flax.calls import Context, Projected
+from pallas_attn.flax.convolutions import Convolution, Convolved
+from pallas_attn.flax.documents import follow_ids
+from pallas_attn.flax.layer import Layer
+from pallas_attn.flax.parts import HeadNorm
+
+
+class GatedDeltaNetCache(NamedTuple):
+    """The float32 state of each row's latest document, and the last `conv_width - 1` inputs of each convolution."""
+
+    state: Float[Array, "batch heads K V"]
+    queries: Float[Array, "batch taps key_heads K"]
+    keys: Float[Array, "batch taps key_heads K"]
+    values: Float[Array, "batch taps heads V"]
+    last_id: Int[Array, " batch"]
+
+
+jax.export.register_namedtuple_serialization(GatedDeltaNetCache, serialized_name="pallas_attn.flax.GatedDeltaNetCache")
+
+
+class Gates(NamedTuple):
+    g: jax.Array
+    beta: jax.Array
+
+
+def initial_log_rate(rngs: nnx.Rngs, heads: int) -> jax.Array:
+    """As in Mamba-2, rates of 1 to 16."""
+    return jnp.log(jax.random.uniform(rngs.params(), (heads,), jnp.float32, 1, 16))
+
+
+def initial_decay_bias(rngs: nnx.Rngs, *shape: int) -> jax.Array:
+    """As in Mamba-2, steps of 0.001 to 0.1: with those rates, a state remembers from one token to a thousand."""
+    log_step = jax.random.uniform(rngs.params(), shape, jnp.float32, math.log(1e-3), math.log(1e-1))
+    return jnp.log(jnp.expm1(jnp.exp(log_step)))  # softplus's inverse
+
+
+class DeltaLayer(Layer[GatedDeltaNetCache]):
+    """The convolutions, the rule, the gated norm and the cache.
+
+    A subclass has the gates, and the projections: "query", "key", "value", "write", "decay" and the output's "gate".
+    """
+
+    conv_width: int
+    key_dim: int
+    gate_activation: str
+    norm: HeadNorm
+
+    _explained_ops = ("gated_delta_rule", "gated_delta_rule_step")
+    _cache_axes: ClassVar[Mapping[type, Mapping[str, str]]] = {
+        GatedDeltaNetCache: {
+            "state": "batch heads K V",
+            "queries": "batch taps key_heads K",
+            "keys": "batch taps key_heads K",
+            "values": "batch taps heads V",
+            "last_id": "batch",
+        }
+    }
+    _decay_axes: ClassVar[str]
+
+    def _gates(self, projected: Projected) -> Gates:
+        raise NotImplementedError
+
+    def _add_convolutions(self, rngs: nnx.Rngs) -> None:
+        key_taps = {"taps": self.conv_width, "key_heads": self._key_heads, "dim": self.key_dim}
+        value_taps = {"taps": self.conv_width, "heads": self.num_heads, "dim": self.head_dim}
+        self.query_conv = Convolution(key_taps, self.param_dtype, rngs)
+        self.key_conv = Convolution(key_taps, self.param_dtype, rngs)
+        self.value_conv = Convolution(value_taps, self.param_dtype, rngs)
+
+    def init_cache(self, batch: int, *, dtype: DTypeLike | None = None) -> GatedDeltaNetCache:
+        """An empty cache, whose size does not grow with the text.
+
+        `dtype` is that of the convolutions' inputs. None is the layer's `dtype`, or else `param_dtype`.
+        """
+        batch = checks.count("batch", batch)
+        heads = self.value_conv.kernel.shape[-2]
+
+        def no_inputs(convolution: Convolution) -> jax.Array:
+            return jnp.zeros((batch, self.conv_width - 1, *convolution.kernel.shape[-2:]), self._cache_dtype(dtype))
+
+        return GatedDeltaNetCache(
+            state=jnp.zeros((batch, heads, self.key_dim, self.head_dim), jnp.float32),
+            queries=no_inputs(self.query_conv),
+            keys=no_inputs(self.key_conv),
+            values=no_inputs(self.value_conv),
+            last_id=jnp.zeros(batch, jnp.int32),
+        )
+
+    def _cache_sizes(self) -> dict[str, int]:
+        return {"K": self.key_dim, "V": self.head_dim, "taps": self.conv_width - 1}
+
+    def _draft_axes(self) -> dict[str, str]:
+        return {
+            "query": "batch time key_heads K",
+            "key": "batch time key_heads K",
+            "value": "batch time heads V",
+            "write": "batch time heads",
+            "decay": self._decay_axes,
+        }
+
+    def _mix(
+        self, projected: Projected, cache: GatedDeltaNetCache | None, context: Context
+    ) -> tuple[jax.Array, GatedDeltaNetCache | None]:
+        if cache is None:
+            return self._gated(self._without_cache(projected, context), projected), None
+        out, cache = self._with_cache(projected, cache, context, commit=None)
+        return self._gated(out, projected), cache
+
+    def _verify(
+        self, projected: Projected, cache: GatedDeltaNetCache, context: Context
+    ) -> tuple[jax.Array, GatedDeltaNetCache, Projected]:
+        nothing = jnp.zeros(projected["key"].shape[0], jnp.int32)
+        out, after = self._with_cache(projected, cache, context, commit=nothing)
+        kept = {name: projected[name] for name in self._draft_axes()}
+        return self._gated(out, projected), after._replace(last_id=cache.last_id), kept
+
+    def _replay(
+        self, kept: Projected, counts: jax.Array, cache: GatedDeltaNetCache, context: Context
+    ) -> GatedDeltaNetCache:
+        tokens, cache, _ = self._up_to_the_rule(kept, cache, context, commit=counts)
+        pool = Pool(cache.state.astype(jnp.float32), context.slots, counts)
+        return cache._replace(state=replay(tokens, pool, qk_l2norm=True, **self._choice(has_mosaic=False)))
+
+    def _gated(self, out: jax.Array, projected: Projected) -> jax.Array:
+        activation = jax.nn.sigmoid if self.gate_activation == "sigmoid" else jax.nn.silu
+        return self.norm(out) * activation(projected["gate"].astype(jnp.float32))
+
+    def _without_cache(self, projected: Projected, context: Context) -> jax.Array:
+        choice = self._choice(has_mosaic=False)
+        q = self.query_conv(projected["query"], context, choice)
+        k = self.key_conv(projected["key"], context, choice)
+        v = self.value_conv(projected["value"], context, choice)
+        q, k = context.share.own((q, k))
+        gates = self._gates(projected)
+        return gated_delta_rule(
+            q,
+            k,
+            v,
+            g=gates.g,
+            beta=gates.beta,
+            qk_l2norm=True,
+            segment_ids=context.segment_ids,
+            sequence_axis=context.sequence_axis,
+            **self._choice(),
+        )
+
+    def _up_to_the_rule(
+        self, projected: Projected, cache: GatedDeltaNetCache, context: Context, commit: jax.Array | None
+    ) -> tuple[Tokens, GatedDeltaNetCache, jax.Array | None]:
+        """The rule's inputs, the next cache but for its state, and, if there are ids, whether each row goes on."""
+        held_id = take_rows(cache.last_id, context.slots)
+        goes_on, last_id = follow_ids(held_id, context.segment_ids, context.sequence_axis)
+        if commit is not None:
+            last_id = jnp.where(commit > 0, last_id, held_id)
+        rows = convolutions.Rows(None if context.segment_ids is None else goes_on, context.slots, commit)
+        convolved = self._convolved(projected, cache, rows, context)
+        cache = cache._replace(
+            queries=convolved["query"].held,
+            keys=convolved["key"].held,
+            values=convolved["value"].held,
+            last_id=put_rows(cache.last_id, context.slots, last_id),
+        )
+        q, k = context.share.own((convolved["query"].y, convolved["key"].y))
+        gates = self._gates(projected)
+        return Tokens(q, k, convolved["value"].y, gates.g, gates.beta), cache, rows.goes_on
+
+    def _with_cache(
+        self, projected: Projected, cache: GatedDeltaNetCache, context: Context, commit: jax.Array | None
+    ) -> tuple[jax.Array, GatedDeltaNetCache]:
+        tokens, cache, goes_on = self._up_to_the_rule(projected, cache, context, commit)
+        if tokens.q.shape[1] <= MOST_TOKENS and context.sequence_axis is None:
+            if context.segment_ids is not None and goes_on is not None:
+                tokens = _packed_into_gates(tokens, context.segment_ids, goes_on)
+            out, state = gated_delta_rule_step(
+                **tokens._asdict(),
+                state=cache.state,
+                qk_l2norm=True,
+                slots=context.slots,
+                commit=commit,
+                **self._choice(has_mosaic=False),
+            )
+            return out, cache._replace(state=state)
+        out, state = gated_delta_rule(
+            **tokens._asdict(),
+            qk_l2norm=True,
+            initial_state=keep(goes_on, take_rows(cache.state, context.slots)),
+            return_state=True,
+            segment_ids=context.segment_ids,
+            sequence_axis=context.sequence_axis,
+            **self._choice(),
+        )
+        return out, cache._replace(state=put_rows(cache.state, context.slots, state))
+
+    def _convolved(
+        self, projected: Projected, cache: GatedDeltaNetCache, rows: convolutions.Rows, context: Context
+    ) -> dict[str, Convolved]:
+        modules = {"query": self.query_conv, "key": self.key_conv, "value": self.value_conv}
+        held = {"query": cache.queries, "key": cache.keys, "value": cache.values}
+        if self._convolves_on_kernel(projected["query"].shape[1], context):
+            return convolutions.on_kernel(modules, held, projected, rows, context)
+        choice = self._choice(has_mosaic=False)
+        return {
+            name: module.after(held[name], projected[name], rows, context, choice) for name, module in modules.items()
+        }
+
+    def _convolves_on_kernel(self, time: int, context: Context) -> bool:
+        """That kernel has no gradient, so it runs only before the step's, which has none either."""
+        if context.decoding is None or context.sequence_axis is not None or context.share.replicates_keys:
+            return False
+        has_step_kernel = max(self.key_dim, self.head_dim) <= LARGEST_HEAD_DIM
+        most_tokens = MOST_TOKENS if context.segment_ids is None else 1
+        return time <= most_tokens and self.conv_width > 1 and has_step_kernel
+
+
+def _packed_into_gates(tokens: Tokens, segment_ids: jax.Array, goes_on: jax.Array) -> Tokens:
+    """Gates that skip padding and forget at each new document, so that no pass over the state has to clear it."""
+    real = segment_ids != 0
+    is_first = real & (jnp.cumsum(real, 1, dtype=jnp.int32) == 1)
+    begins = resets(segment_ids) | (is_first & ~goes_on[:, None])
+    return tokens._replace(g=keep(~begins, keep(real, tokens.g), -jnp.inf), beta=keep(real, tokens.beta))
