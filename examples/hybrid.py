@@ -16,13 +16,13 @@ import tqdm
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pallas_attn.flax import Attention, AttentionCache, GatedDeltaNet, GatedDeltaNetCache
+from pallas_attn.flax import Attention, AttentionCache, Draft, GatedDeltaNet, GatedDeltaNetCache, PagedAttentionCache
 
 KEYS = VALUES = 16
 LONGEST_DOCUMENT = 24
 
 
-Cache = AttentionCache | GatedDeltaNetCache
+Cache = AttentionCache | PagedAttentionCache | GatedDeltaNetCache
 Tokens = jax.Array | np.ndarray  # integers, [rows, time]
 
 
@@ -60,26 +60,45 @@ class Block(nnx.Module):
 
     @functools.partial(jax.jit, static_argnums=4)  # so that blocks of one kind are traced once
     def __call__(
-        self, x: jax.Array, segment_ids: Tokens | None, cache: Cache | None, sequence_axis: str | None
+        self,
+        x: jax.Array,
+        segment_ids: Tokens | None,
+        cache: Cache | None,
+        sequence_axis: str | None,
+        slots: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache | None]:
-        mixed = self.mixer(self.first_norm(x), segment_ids, cache=cache, sequence_axis=sequence_axis)
+        mixed = self.mixer(self.first_norm(x), segment_ids, cache=cache, slots=slots, sequence_axis=sequence_axis)
         if cache is not None:
             mixed, cache = mixed
+        return self._after_mixing(x, mixed), cache
+
+    @jax.jit
+    def draft(self, x: jax.Array, cache: Cache, slots: jax.Array | None) -> tuple[jax.Array, Draft[Cache]]:
+        mixed, draft = self.mixer.draft(self.first_norm(x), cache, slots=slots)
+        return self._after_mixing(x, mixed), draft
+
+    def _after_mixing(self, x: jax.Array, mixed: jax.Array) -> jax.Array:
         x += mixed.astype(x.dtype)
-        return x + self.down(jax.nn.gelu(self.up(self.second_norm(x)))), cache
+        return x + self.down(jax.nn.gelu(self.up(self.second_norm(x))))
 
 
 class Hybrid(nnx.Module):
-    """Three Gated DeltaNet blocks under one of attention. `options` go to those layers."""
+    """Gated DeltaNet blocks under one of attention. `options` go to those layers."""
 
-    def __init__(self, features: int = 64, heads: int = 2, *, rngs: nnx.Rngs, **options: Any) -> None:
+    def __init__(
+        self, features: int = 64, heads: int = 2, *, recurrent_blocks: int = 3, rngs: nnx.Rngs, **options: Any
+    ) -> None:
         self.embed = nnx.Embed(KEYS + VALUES, features, rngs=rngs)
         self.recurrent = nnx.List[Block]()
-        for own in map(nnx.Rngs, jax.random.split(rngs.params(), 3)):
+        for own in map(nnx.Rngs, jax.random.split(rngs.params(), recurrent_blocks)):
             self.recurrent.append(Block(GatedDeltaNet(heads, features, **options, rngs=own), features, own))
         self.attention = Block(Attention(heads, features, **options, rngs=rngs), features, rngs)
         self.norm = nnx.RMSNorm(features, rngs=rngs)
         self.head = nnx.Linear(features, KEYS + VALUES, rngs=rngs)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.recurrent, self.attention]
 
     def init_cache(self, batch: int, capacity: int) -> list[Cache]:
         """One for each block. Stacking them for a `scan` would copy them all on every token."""
@@ -90,15 +109,27 @@ class Hybrid(nnx.Module):
         self,
         tokens: Tokens,
         segment_ids: Tokens | None = None,
-        cache: Sequence[Cache | None] = (None,) * 4,
+        cache: Sequence[Cache | None] | None = None,
         sequence_axis: str | None = None,
+        slots: jax.Array | None = None,
     ) -> tuple[jax.Array, list[Cache | None]]:
         x = self.embed(jnp.asarray(tokens))
         next_cache = []
-        for block, own in zip([*self.recurrent, self.attention], cache, strict=True):
-            x, own = block(x, segment_ids, own, sequence_axis)
+        for block, own in zip(self.blocks, cache or [None] * len(self.blocks), strict=True):
+            x, own = block(x, segment_ids, own, sequence_axis, slots)
             next_cache.append(own)
         return self.head(self.norm(x)), next_cache
+
+    def draft(
+        self, tokens: Tokens, cache: Sequence[Cache], slots: jax.Array | None = None
+    ) -> tuple[jax.Array, list[Draft[Cache]]]:
+        """The logits after each proposed token, and each block's draft."""
+        x = self.embed(jnp.asarray(tokens))
+        drafts = []
+        for block, own in zip(self.blocks, cache, strict=True):
+            x, draft = block.draft(x, own, slots)
+            drafts.append(draft)
+        return self.head(self.norm(x)), drafts
 
 
 def loss_of(model: Hybrid, batch: Batch, mesh: Mesh) -> jax.Array:
@@ -151,7 +182,7 @@ def train(
 
 
 @functools.partial(jax.jit, donate_argnums=2)
-def _next_token(
+def next_token(
     model: Hybrid, tokens: jax.Array, cache: Sequence[Cache | None]
 ) -> tuple[jax.Array, Sequence[Cache | None]]:
     logits, cache = model(tokens, cache=cache)
@@ -161,12 +192,12 @@ def _next_token(
 def recall(model: Hybrid, facts: dict[int, int]) -> dict[int, int]:
     """Reads the facts in one call, and then decodes: it is given each key, last first, and goes on from its answer."""
     prompt = np.array([[token for key, value in facts.items() for token in (key, KEYS + value)]], np.int32)
-    _, cache = _next_token(model, prompt, model.init_cache(1, 2 * prompt.size))
+    _, cache = next_token(model, prompt, model.init_cache(1, 2 * prompt.size))
     answers = {}
     for key in reversed(facts):
-        answer, cache = _next_token(model, np.array([[key]], np.int32), cache)
+        answer, cache = next_token(model, np.array([[key]], np.int32), cache)
         answers[key] = answer.item() - KEYS
-        _, cache = _next_token(model, np.asarray(answer, np.int32), cache)
+        _, cache = next_token(model, np.asarray(answer, np.int32), cache)
     return answers
 
 

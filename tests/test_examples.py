@@ -21,11 +21,12 @@ for name in "flax", "optax", "tqdm":
 
 from flax import nnx  # noqa: E402
 
-from examples import hybrid  # noqa: E402
+from examples import hybrid, serve  # noqa: E402
 
 pytestmark = pytest.mark.flax
 ROOT = pathlib.Path(__file__).parent.parent
-SMALL = "hybrid.train(hybrid.Hybrid(32, rngs=nnx.Rngs(0)), 4, rows=4, time=32, mesh=hybrid.mesh_of(2, 2))[1]"
+MODEL = "hybrid.Hybrid(32, recurrent_blocks=1, rngs=nnx.Rngs(0))"
+SMALL = f"hybrid.train({MODEL}, 4, rows=4, time=32, mesh=hybrid.mesh_of(2, 2))[1]"
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def as_users_run():
 
 
 def losses_on(implementation, **options):
-    model = hybrid.Hybrid(32, implementation=implementation, **options, rngs=nnx.Rngs(0))
+    model = hybrid.Hybrid(32, recurrent_blocks=1, implementation=implementation, **options, rngs=nnx.Rngs(0))
     return hybrid.train(model, 4, rows=4, time=32)[1]
 
 
@@ -71,6 +72,17 @@ def test_two_processes_train_as_one_does(losses_on_xla):
             process.kill()
 
 
+def test_serving_gives_the_tokens_of_plain_decoding():
+    """Too few pages for three requests at once, and a prefix that ends inside a page."""
+    model = hybrid.Hybrid(32, recurrent_blocks=1, rngs=nnx.Rngs(0))
+    prefix, requests = serve.draw_requests(np.random.default_rng(0), 7)
+    server = serve.Server(model, prefix, pages=11)
+    assert server.serve(requests) == [serve.decode_plainly(model, prefix, request) for request in requests]
+    assert {0, 1, 2} < {event.gained for event in server.events}  # some guesses were right, and some wrong
+    with pytest.raises(ValueError, match="has a capacity of 64"):
+        server.serve([serve.Request([1], 60)])
+
+
 def assert_generates_as(theirs, ours, prompts, count):
     import torch
 
@@ -84,7 +96,7 @@ def assert_generates_as(theirs, ours, prompts, count):
     return tokens
 
 
-def test_smollm_agrees_with_transformers(capsys):
+def test_smollm_agrees_with_transformers(capsys, monkeypatch):
     torch, transformers = (pytest.importorskip(name, reason="needs torch") for name in ("torch", "transformers"))
     from examples import smollm
 
@@ -92,7 +104,9 @@ def test_smollm_agrees_with_transformers(capsys):
     questions = "What is the capital of France?", "Count to ten."
     prompts = [tokenizer.encode(smollm.chat_prompt(question)) for question in questions]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(smollm.MODEL, dtype=torch.float32).requires_grad_(False)
-    tokens = assert_generates_as(theirs, smollm.load(), prompts, 7)
+    ours = smollm.load()
+    monkeypatch.setattr(smollm, "load", lambda *arguments: ours)
+    tokens = assert_generates_as(theirs, ours, prompts, 7)
     assert "Paris" in tokenizer.decode(tokens[0])
     smollm.main([*questions, "--tokens", "7"])
     assert capsys.readouterr().out.startswith(tokenizer.decode(tokens[0]))
@@ -163,7 +177,7 @@ def test_generating_updates_every_cache_in_place(tmp_path):
 def test_the_examples_use_only_public_names():
     source = "".join(path.read_text() for path in ROOT.glob("examples/*.py"))
     assert set(re.findall(r"(?:from|import) (pallas_attn\S*)", source)) == {"pallas_attn.flax"}
-    assert not re.findall(r"(?<!self)\._[a-z]", source)
+    assert not re.findall(r"(?<!self)\._(?!replace\b)[a-z]", source)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
