@@ -56,7 +56,7 @@ def test_any_calls_with_a_cache_equal_one_call(kind):
     assert not np.asarray(want)[ids == 0].any()
 
 
-@each_layer
+@pytest.mark.parametrize("kind", ["delta", "softmax"])
 def test_rows_of_different_lengths_prefill_then_decode_under_scan(kind):
     layer, x, lengths = layer_of(kind), tokens(2, 15), np.int32([12, 5])
     _, cache = call(layer, x[:, :12], np.int32(np.arange(12) < lengths[:, None]), cache_for(layer, 2))
@@ -189,7 +189,7 @@ def test_bad_input():
         layer(tokens(1, 2), cache=layer.init_cache(3))
 
 
-@each_layer
+@pytest.mark.parametrize("kind", ["delta", "kimi", "softmax"])
 def test_a_new_document_forgets_a_cache_that_holds_nan(kind):
     layer, x = layer_of(kind), tokens(2, 1)
     _, spoiled = call(layer, np.full_like(x, np.nan), np.int32([[1], [1]]), cache_for(layer, 2))

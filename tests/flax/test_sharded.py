@@ -42,7 +42,7 @@ def assert_same(got, want):
     pa.testing.assert_close(jax.tree.leaves(got), jax.tree.leaves(want), limit=1e-4)
 
 
-@each_layer
+@pytest.mark.parametrize("kind", ["kimi", "linear", "softmax"])  # the example's two processes split a GatedDeltaNet
 def test_data_tensor_and_context_parallelism_at_once(kind):
     layer, x, split = layer_of(kind), tokens(2, 64), PartitionSpec("data", "time")
     local = jax.shard_map(
