@@ -167,6 +167,8 @@ def step(draw: CallDraw) -> Problem:
     pool = sizes.batch + 2
     layout = draw.some(slots=draw.random.permutation(pool + 1)[: sizes.batch].astype(np.int32) - 1)
     arrays["state"] = draw.normal(pool if layout else sizes.batch, sizes.heads, sizes.key_dim, sizes.value_dim)
+    if not draw.ordered:
+        layout |= draw.some(commit=draw.random.integers(sizes.time + 1, size=sizes.batch, dtype=np.int32))
     return Problem(pallas_attn.gated_delta_rule_step, arrays, layout, options)
 
 
