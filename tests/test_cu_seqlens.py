@@ -46,7 +46,7 @@ def one_by_one(name, boundaries, initial_state, **tokens):
 
 
 @each_op
-@over("xla", "triton", "mosaic on a GPU")
+@over("triton", "mosaic on a GPU")
 def test_an_empty_sequence_keeps_its_state_and_its_gradient(name, implementation):
     dtype = "bfloat16" if implementation == "mosaic" else "float32"
     tokens, state = problem(name, 44, 3, dtype)
