@@ -24,7 +24,7 @@ from benchmarks.peers import PEERS
 # A full run times the default on every case, and these beside it.
 _IN_A_FULL_RUN = {
     "mosaic": "S1 S2 S3 S4 S5",
-    "triton": "G1 G2 G3 G4 G5 L1 L2 L3 S1 S2 S3",
+    "triton": "G1 G2 G3 G4 G5 K1 L1 L2 L3 L7 S1 S2 S3",
     "jax_triton": "G2 L2 C1",
     "xla": "G1 C1",
     "fla": "G1 G2 G3 G4 G5 G8 K1 K2 R1 N1 L1 L2 L7",

@@ -90,10 +90,8 @@ def speed_ups(case: Case) -> dict[str, SpeedUp]:
 def _implementation(kernels: dict[str, float]) -> str:
     """What the default took, from the names of the kernels that ran."""
     names = " ".join(kernels)
-    if "cudnn" in names:
-        return "cudnn"
-    if "mosaic_gpu" in names:
-        return "mosaic"
+    if found := [name for name in ("cudnn", "mosaic") if name in names]:
+        return " + ".join(found)
     return "triton" if re.search(r"\b(delta|channels|linear|softmax|conv|layer)_", names) else "xla"
 
 
