@@ -1,13 +1,12 @@
 """The two shapes of a recurrence's gate: one for each head, or one for each key channel."""
 
-from typing import NoReturn
-
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from pallas_attn.core import checks
-from pallas_attn.core.backend import Compiler
-from pallas_attn.core.dispatch import Call, Implementation, Interface
-from pallas_attn.core.refusals import Unsupported
+from pallas_attn.core.backend import Backend
+from pallas_attn.core.refusals import Refusal, Unsupported, of_mosaic
 
 _MOST_CHANNELS = 128  # a scan holds up to three tiles of decayed keys or queries in shared memory
 
@@ -35,11 +34,8 @@ def too_many_channels(key_dim: int) -> Unsupported | None:
     return Unsupported(f"it takes a gate for each key channel up to a key dim of {_MOST_CHANNELS}, not {key_dim}")
 
 
-def without_channel_gate(name: str, compiler: Compiler) -> Implementation[Call, Interface]:
-    """A table's row for kernels that lack this gate, and always decline."""
-    refusal = Unsupported("it takes one gate for each head, not one for each key channel")
-
-    def load() -> NoReturn:
-        raise NotImplementedError(refusal)
-
-    return Implementation(name, compiler, lambda call, backend: refusal, load)
+def mosaic_declines(backend: Backend, dtype: np.dtype, key_dim: int, value_dim: int) -> Refusal | None:
+    """The limits of the Mosaic kernels for a gate for each key channel."""
+    if dtype != jnp.bfloat16:  # they store the decayed q and k, and float16 could not hold a strong decay
+        return Unsupported(f"it takes a gate for each key channel only in bfloat16, not {dtype}")
+    return too_many_channels(key_dim) or of_mosaic(backend, dtype, value_dim)

@@ -125,8 +125,6 @@ def test_a_symbolic_batch(monkeypatch):
 def test_what_the_kernels_decline():
     with targeting(90):
         narrow, wide = (pa.explain(rule, **channel_shapes(1, 64, 1, 1, key_dim, 64)) for key_dim in (128, 192))
-    assert isinstance(narrow.declined["mosaic"], Unsupported)
-    assert "not one for each key channel" in narrow.declined["mosaic"]
     assert not isinstance(narrow.declined.get("triton"), Unsupported)
     assert wide.chosen == "xla"
     assert "up to a key dim of 128, not 192" in wide.declined["triton"]

@@ -56,12 +56,16 @@ def _block_diagonal(stack: jax.Array) -> jax.Array:
     return jnp.concatenate([stack * _factor(_block_row() == index) for index in range(_BLOCKS)], 1)
 
 
-def _invert_diagonal_blocks(rounded: jax.Array, stacks: Ref, after_first_barrier: Callable[[], None]) -> jax.Array:
+def _invert_diagonal_blocks(
+    rounded: jax.Array, stacks: Ref, after_first_barrier: Callable[[], None], rebuilds_masks: bool
+) -> jax.Array:
     """The stack of their inverses, less the identity."""
     diagonal_blocks = (_block_column(rounded, index) * _factor(_block_row() == index) for index in range(_BLOCKS))
     own = functools.reduce(jnp.add, diagonal_blocks)
     stack = own.astype(jnp.float32)
     row, column = idioms.indices(_BLOCK)
+    if rebuilds_masks:
+        column = idioms.fresh_columns(_BLOCK)
     for level in range(_BLOCK.bit_length() - 1):
         if level:
             own = stack.astype(jnp.float16)
@@ -85,11 +89,17 @@ def _as_operand(tile: jax.Array, buffers: Buffers) -> jax.Array:
     return rounded
 
 
-def invert_unit_lower(lower: jax.Array, buffers: Buffers, after_first_barrier: Callable[[], None]) -> jax.Array:
-    """(I - lower)^-1 - I."""
+def invert_unit_lower(
+    lower: jax.Array,
+    buffers: Buffers,
+    after_first_barrier: Callable[[], None] = lambda: None,
+    *,
+    rebuilds_masks: bool = False,
+) -> jax.Array:
+    """(I - lower)^-1 - I. `rebuilds_masks` is for a kernel with no registers to hold them from chunk to chunk."""
     rounded = lax.optimization_barrier(idioms.narrow(lower, jnp.float16))
     buffers.left[...] = rounded[:, :_LEFT]
-    stack = _invert_diagonal_blocks(rounded, buffers.stacks, after_first_barrier)
+    stack = _invert_diagonal_blocks(rounded, buffers.stacks, after_first_barrier, rebuilds_masks)
     # A = (I + E) L, where E holds the stack on its diagonal. In the diagonal blocks that is E again.
     inverses = _block_diagonal(stack.astype(jnp.float16))
     left = idioms.add_products(rounded[:, :_LEFT].astype(jnp.float32), (inverses, buffers.left))

@@ -1,0 +1,164 @@
+"""The two passes.
+
+Forward: `solve` puts the decays into q and k and builds P and T, then a scan carries S and emits O. If the call is
+differentiated, that scan also keeps W in place of v, and each chunk's S. Backward: a reverse scan carries dS and emits
+dV, and `gradients` turns those into dq, dk, dg and dbeta.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_attn.chunked.mosaic.channels import gradients, scan, solve
+from pallas_attn.chunked.mosaic.channels.solved import Solved
+from pallas_attn.chunked.mosaic.decay import packing_of
+from pallas_attn.chunked.mosaic.pipeline import Shape, limits_of
+from pallas_attn.chunked.packing import CHUNK, Documents, over_documents
+from pallas_attn.chunked.recurrence import CommonOptions, on_kernels
+from pallas_attn.core.arrays import keep, resize, round_up, sum_groups
+from pallas_attn.core.autodiff import Passes
+from pallas_attn.gpu.mosaic import tma
+from pallas_attn.gpu.mosaic.idioms import WIDTH
+
+Outputs = tuple[jax.Array, jax.Array | None]
+
+
+class Inputs(NamedTuple):
+    """A call's differentiable arrays, or their gradients. Groups of its heads may share q, k, v or g."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    g: jax.Array  # [batch, time, heads of v, K]
+    beta: jax.Array | None  # None for linear attention
+    initial_state: jax.Array | None  # [batch, documents, heads, K, V]
+
+    @property
+    def heads(self) -> int:
+        return max(self.q.shape[2], self.v.shape[2])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(CommonOptions):
+    l2norm: bool
+
+
+class _Saved(NamedTuple):
+    solved: Solved
+    v_new: jax.Array | None
+    states: jax.Array
+
+
+def _padded_dim(head_dim: int) -> int:
+    return round_up(head_dim, WIDTH)
+
+
+def _scan(
+    which: scan.Scan,
+    solved: Solved,
+    values: jax.Array,
+    initial: jax.Array | None,
+    documents: Documents,
+    options: _Options,
+    *,
+    v_new: bool = False,
+    states: bool,
+    final: bool,
+) -> scan.Results:
+    """The flags say which results are wanted."""
+    batch, heads, chunks, _, key_dim = solved.q_read.shape
+    shape = Shape(batch, documents.spans, heads, _padded_dim(values.shape[3]))
+    limits = None if documents.bounds is None else limits_of(documents.bounds, heads)
+    tiles = jax.ShapeDtypeStruct((batch, values.shape[1], heads, values.shape[3]), values.dtype)
+    each_state = jax.ShapeDtypeStruct((batch, heads, chunks, shape.value_dim, key_dim), values.dtype)
+    wanted = scan.Results(
+        tiles,
+        v_new=tiles if v_new else None,
+        states=each_state if states else None,
+        final=shape.state(key_dim) if final else None,
+    )
+    solved = solved._replace(gates=None, scales=None if documents.real is None else solved.scales)
+    return scan.run(which, shape, scan.Stage(solved, values), limits, initial, wanted, options.backend)
+
+
+def _forward(
+    inputs: Inputs, documents: Documents, options: _Options, *, is_differentiated: bool = True
+) -> tuple[Outputs, _Saved]:
+    q, k, v = (tma.operand(tokens, options.backend) for tokens in (inputs.q, inputs.k, inputs.v))
+    operands = solve.Operands(q, k, inputs.g, inputs.beta, packing_of(documents))
+    settings = solve.Settings(inputs.heads, options.scale, options.l2norm, keeps_gates=is_differentiated)
+    solved = solve.solve(operands, settings, options.backend)
+    results = _scan(
+        scan.OUTPUTS,
+        solved,
+        v,
+        inputs.initial_state,
+        documents,
+        options,
+        v_new=is_differentiated and inputs.beta is not None,
+        states=is_differentiated,
+        final=options.return_state,
+    )
+    return (tma.result(results.tiles, like=inputs.v), results.final), _Saved(solved, results.v_new, results.states)
+
+
+def _infer(inputs: Inputs, documents: Documents, options: _Options) -> Outputs:
+    outputs, _ = _forward(inputs, documents, options, is_differentiated=False)
+    return outputs
+
+
+def _needed_inputs(inputs: Inputs) -> Inputs:
+    """The solve's results stand for the gates, and W for v. Of the initial state, it only matters if there is one."""
+    nothing = jnp.zeros(0, jnp.float32)
+    initial_state = None if inputs.initial_state is None else nothing
+    if inputs.beta is None:
+        return inputs._replace(g=nothing, initial_state=initial_state)
+    return inputs._replace(v=nothing, g=nothing, beta=nothing, initial_state=initial_state)
+
+
+def _backward(inputs: Inputs, documents: Documents, saved: _Saved, cotangents: Outputs, options: _Options) -> Inputs:
+    backend = options.backend
+    cotangent, d_final = cotangents
+    solved = saved.solved
+    q, k, d_out = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, cotangent))
+    has_state = inputs.initial_state is not None
+    back = _scan(scan.STATE_GRADIENTS, solved, d_out, d_final, documents, options, states=True, final=has_state)
+
+    is_delta = inputs.beta is not None
+    v_new = tma.operand(inputs.v, backend) if saved.v_new is None else saved.v_new
+    found = gradients.gradients(
+        gradients.Slices(v_new, back.tiles if is_delta else None, d_out, saved.states, back.states),
+        gradients.Head(q, k, solved.gates, solved.across, solved.scales),
+        gradients.Settings(options.scale, options.l2norm, is_packed=documents.real is not None),
+        backend,
+    )
+    value_heads = v_new.shape[2]
+    return Inputs(
+        q=sum_groups(tma.result(found.dq, like=inputs.q), q.shape[2]),
+        k=sum_groups(tma.result(found.dk, like=inputs.k), k.shape[2]),
+        v=sum_groups(tma.result(back.tiles, like=cotangent), value_heads),
+        g=sum_groups(found.dg, value_heads),
+        beta=found.d_beta.sum(0) if is_delta else None,
+        initial_state=back.final,
+    )
+
+
+_PASSES = Passes(_forward, _backward, _infer, _needed_inputs)
+
+
+def run(inputs: Inputs, segment_ids: jax.Array | None, options: CommonOptions, *, l2norm: bool) -> Outputs:
+    kernel_options = _Options(options.backend, options.scale, options.return_state, options.max_segments, l2norm)
+
+    def run_chunks(tokens: Inputs, documents: Documents) -> Outputs:
+        # The gates pass through registers, which need whole tiles. In a layer, XLA pads them as it computes them.
+        time = round_up(tokens.g.shape[1], CHUNK)
+        tokens = tokens._replace(
+            g=resize(tokens.g, {1: time, 3: _padded_dim(tokens.g.shape[3])}),
+            beta=None if tokens.beta is None else resize(keep(documents.real, tokens.beta), {1: time}),
+            initial_state=inputs.initial_state,
+        )
+        return on_kernels(_PASSES, _padded_dim, tokens, documents, kernel_options, pads_tokens=False)
+
+    return over_documents(run_chunks, inputs._replace(initial_state=None), segment_ids, options.max_segments)

@@ -1,0 +1,182 @@
+"""The serial kernel, on the pipeline of `chunked.mosaic.pipeline`. The solve has built P, so no warpgroup scores.
+
+Tiles are [64 values, tokens] and the state is [64 values, K]. The formulas above the products are untransposed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.chunked.mosaic import pipeline
+from pallas_attn.chunked.mosaic.channels.solved import Scale, Solved
+from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
+from pallas_attn.chunked.packing import CHUNK
+from pallas_attn.core.backend import Backend
+from pallas_attn.gpu.mosaic import idioms, tma
+from pallas_attn.gpu.mosaic.idioms import WIDTH, add_products, per_column, transposed
+from pallas_attn.gpu.mosaic.launch import fits, launch
+from pallas_attn.gpu.mosaic.ring import Ring, ring_of
+from pallas_attn.gpu.refs import Ref
+
+
+class Stage(NamedTuple):
+    """One chunk's operands: whole arrays outside the kernel, and a slot of the ring inside."""
+
+    solved: Solved  # without the gates, and with the scales only if there is padding
+    values: Ref  # [batch, time, heads, V]: v or dO. A step leaves O or dV in their place.
+
+
+class Results(NamedTuple):
+    """What a scan leaves. All but the first may be left out."""
+
+    tiles: Ref  # like the values: O or dV
+    v_new: Ref = None  # like the values
+    states: Ref = None  # [batch, heads, chunks, V, K]: the rounded state that enters each step, transposed
+    final: Ref = None  # [batch, spans, heads, K, V]
+
+
+class _Stepped(NamedTuple):
+    state: jax.Array
+    tile: jax.Array  # O or dV
+    v_new: jax.Array | None = None
+
+
+class Scan(NamedTuple):
+    name: str
+    step: Callable[[Solved, jax.Array, jax.Array, jax.Array], _Stepped]  # (chunk, values, state, rounded state)
+    reverse: bool
+
+
+def _decayed(state: jax.Array, solved: Solved) -> jax.Array:
+    strips = [per_column(solved.across.at[strip]) for strip in range(solved.across.shape[0])]
+    return state * jnp.concatenate(strips, 1)
+
+
+def _output_step(solved: Solved, v: jax.Array, state: jax.Array, rounded: jax.Array) -> _Stepped:
+    v_new = v
+    if solved.inverse is not None:
+        # W = T (V + k_read S)
+        errors = add_products(v.astype(jnp.float32), (rounded, transposed(solved.k_read)))
+        v_new = idioms.product(errors.astype(v.dtype), transposed(solved.inverse)).astype(v.dtype)
+
+    def write(out: Ref, state: Ref) -> None:
+        # O = q_read S + P W
+        plgpu.wgmma(out, rounded, transposed(solved.q_read))
+        plgpu.wgmma(out, v_new, solved.scores)
+        # S' = across * S + k_write^T W
+        plgpu.wgmma(state, v_new, solved.k_write)
+
+    out, state = idioms.updating(write, idioms.zeros(CHUNK), _decayed(state, solved))
+    return _Stepped(state, out.astype(v.dtype), v_new)
+
+
+def _gradient_step(solved: Solved, d_out: jax.Array, d_state: jax.Array, rounded: jax.Array) -> _Stepped:
+    # dV = T^T (k_write dS' + P^T dO)
+    dv = add_products(idioms.zeros(CHUNK), (rounded, transposed(solved.k_write)), (d_out, transposed(solved.scores)))
+    dv = dv.astype(d_out.dtype)
+    reads = [(d_out, solved.q_read)]
+    if solved.inverse is not None:
+        dv = idioms.product(dv, solved.inverse).astype(d_out.dtype)
+        reads.append((dv, solved.k_read))
+    # dS = across * dS' + q_read^T dO + k_read^T dV
+    return _Stepped(add_products(_decayed(d_state, solved), *reads), dv)
+
+
+OUTPUTS = Scan("channels_outputs", _output_step, reverse=False)
+STATE_GRADIENTS = Scan("channels_state_gradients", _gradient_step, reverse=True)
+
+
+class _Buffers(NamedTuple):
+    ring: Ring[Stage]
+    v_new: Ref  # these two hold each state warpgroup's results on their way out
+    state: Ref
+
+
+def _producer(job: Job, arrays: Stage, results: Results, ring: Ring[Stage]) -> None:
+    def loads(step: jax.Array, stage: Stage) -> Loads:
+        pairs = zip(arrays.solved, stage.solved, strict=True)
+        early = [Copy(job.of_chunk(array, step), buffer) for array, buffer in pairs if array is not None]
+        return Loads(early, late=pipeline.value_copies(job, step, arrays.values, stage.values))
+
+    def store_results(step: jax.Array, stage: Stage) -> None:
+        pipeline.store_all(pipeline.value_copies(job, step, results.tiles, stage.values))
+
+    pipeline.produce(job, ring, loads, store_results)
+
+
+def _state_warpgroup(scan: Scan, job: Job, initial: Ref, results: Results, buffers: _Buffers) -> None:
+    ring = buffers.ring
+    warpgroup = lax.axis_index("warpgroup")
+    columns = job.columns(warpgroup)
+
+    def advance(step: jax.Array, state: jax.Array) -> jax.Array:
+        solved, all_values = tma.tiled(ring.operand(step))
+        place = transposed(all_values.at[warpgroup])
+        rounded = state.astype(place.dtype)
+        if results.states is not None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last step's results have left
+            buffers.state[warpgroup] = rounded
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffers.state.at[warpgroup], job.of_chunk(results.states, step).at[columns])
+        ring.wait(step)
+        values = plgpu.load(place, layout=idioms.TILE)
+        if solved.scales is not None:
+            values = jnp.where(per_column(solved.scales.at[Scale.REAL]) > 0, values, jnp.zeros_like(values))
+        stepped = scan.step(solved, values, state, rounded)
+        place[...] = stepped.tile
+        if results.v_new is not None:
+            transposed(tma.tiled(buffers.v_new).at[warpgroup])[...] = stepped.v_new
+        plgpu.commit_smem()
+        ring.release(step)
+        if results.v_new is not None:
+            job.tokens(results.v_new, step, columns.start).store(buffers.v_new.at[warpgroup])
+        return stepped.state
+
+    state = pipeline.initial_state(job, initial, key_dim=ring.slots.solved.q_read.shape[-1])
+    pipeline.store_final_state(job, results.final, lax.fori_loop(0, job.steps, advance, state))
+
+
+def _buffers(arrays: Stage, results: Results, state_warpgroups: int, depth: int) -> _Buffers:
+    def slots_for(array: jax.Array) -> Ref:
+        shape = depth, *array.shape[3:]
+        return plgpu.SMEM(shape, array.dtype) if array.dtype == jnp.float32 else idioms.tiles(shape, array.dtype)
+
+    values = tma.buffer_for(arrays.values, depth, state_warpgroups, CHUNK, WIDTH)
+    copies = len(jax.tree.leaves(arrays.solved)) + state_warpgroups
+    state = idioms.tiles((state_warpgroups, WIDTH, arrays.solved.q_read.shape[-1]), arrays.values.dtype)
+    return _Buffers(
+        ring_of(Stage(jax.tree.map(slots_for, arrays.solved), values), copies=copies, consumers=state_warpgroups),
+        v_new=None if results.v_new is None else tma.buffer_for(arrays.values, state_warpgroups, CHUNK, WIDTH),
+        state=None if results.states is None else state,
+    )
+
+
+def run(
+    scan: Scan,
+    shape: Shape,
+    arrays: Stage,
+    limits: jax.Array | None,
+    initial: jax.Array | None,
+    wanted: Results,
+    backend: Backend,
+) -> Results:
+    """Runs each span that `limits` gives, as in `pipeline.Job`, from its state in `initial`."""
+    state_warpgroups = pipeline.count_state_warpgroups(shape, backend.device.cores)
+
+    def kernel(inputs: tuple[Stage, Ref, Ref], results: Results, buffers: _Buffers) -> None:
+        arrays, limits, initial = inputs
+        job = Job(shape, state_warpgroups, limits, chunks=arrays.solved.scores.shape[2], reverse=scan.reverse)
+        pipeline.run_roles(
+            job,
+            state=lambda: _state_warpgroup(scan, job, initial, results, buffers),
+            score=None,
+            producer=lambda: _producer(job, arrays, results, buffers.ring),
+        )
+
+    buffers = next(filter(fits, (_buffers(arrays, wanted, state_warpgroups, depth) for depth in pipeline.DEPTHS)))
+    blocks = shape.slices // state_warpgroups
+    return launch(kernel, scan.name, (arrays, limits, initial), wanted, buffers, blocks, state_warpgroups + 1, backend)
