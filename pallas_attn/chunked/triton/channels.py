@@ -57,7 +57,7 @@ def choose(inputs: CommonInputs, backend: Backend, *, is_backward: bool) -> Conf
         solve=Schedule(),
         gradient_keys=min(key_dim, 32),
         gradient_values=min(value_dim, 64 if is_16_bit else 32),
-        gradient=Schedule(),
+        gradient=Schedule(4, stages=3 if is_roomy else 1),
     )
 
 
