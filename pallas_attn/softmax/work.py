@@ -40,8 +40,8 @@ class Place(NamedTuple):
     row: jax.Array  # of the batch
     head: jax.Array  # of the resident side
     tile: jax.Array  # of the resident side
-    # The indices along the batch and the heads of the resident arrays and of the results. Only decoding has others
-    # than (row, head), and only it has a split.
+    # The indices along the batch and the heads of the resident arrays and of the results. They are (row, head),
+    # except in decoding and for the parts of a group. Only decoding has a split.
     resident_at: tuple[jax.Array, jax.Array]
     result_at: tuple[jax.Array, jax.Array]
     split: Index = 0
@@ -69,6 +69,9 @@ class Work:
     statistics: Statistics | None = None  # [batch, heads, queries], in the backward pass
     loss_scales: Ref = None  # [batch, key_heads], in the backward pass of float16
     keys_are_resident: bool = dataclasses.field(default=False, metadata={"static": True})
+    # With the keys resident, a group's query heads may be shared among several blocks. Each such part of a group
+    # then counts as a resident head, with results of its own.
+    parts: int = dataclasses.field(default=1, metadata={"static": True})
 
     @property
     def q(self) -> Ref:
@@ -110,19 +113,24 @@ class Work:
         return self.q.shape[2] // self.k.shape[2]
 
     @property
+    def resident_heads(self) -> int:
+        return self.resident.q_or_k.shape[2] * self.parts
+
+    @property
     def streamed_heads(self) -> int:
         """How many heads stream past one resident head."""
-        return self.group if self.keys_are_resident else 1
+        return self.group // self.parts if self.keys_are_resident else 1
 
     def heads_of(self, resident_head: jax.Array, member: Index) -> tuple[jax.Array, jax.Array]:
         """The query head and the streamed head, for one of a resident head's `streamed_heads`."""
         if self.keys_are_resident:
-            return resident_head * self.group + member, resident_head * self.group + member
+            head = resident_head * self.streamed_heads + member
+            return head, head
         return resident_head, lax.div(resident_head, self.group)
 
     def blocks(self, resident_tile: int) -> int:
-        batch, tokens, heads, _ = self.resident.q_or_k.shape
-        return batch * heads * ceil_div(tokens, resident_tile)
+        batch, tokens, _, _ = self.resident.q_or_k.shape
+        return batch * self.resident_heads * ceil_div(tokens, resident_tile)
 
     def place_of(self, block: jax.Array, resident_tile: int) -> Place:
         """Under a causal mask the longest tiles start first, so that short ones fill the end.
@@ -130,16 +138,20 @@ class Work:
         A few heads run together: enough to keep that order effective, and few enough that their blocks share the
         streamed side in L2.
         """
-        batch, tokens, heads, _ = self.resident.q_or_k.shape
+        batch, tokens, _, _ = self.resident.q_or_k.shape
+        heads = self.resident_heads
         tiles = ceil_div(tokens, resident_tile)
         together = math.gcd(batch * heads, _HEADS_TOGETHER)
         section, tile, member = unravel(block, batch * heads // together, tiles, together)
         row, head = unravel(section * together + member, batch, heads)
-        return Place.of(row, head, tile if self.keys_are_resident else tiles - 1 - tile)
+        if self.keys_are_resident:
+            return Place(row, head, tile, resident_at=(row, lax.div(head, self.parts)), result_at=(row, head))
+        return Place.of(row, head, tiles - 1 - tile)
 
     def tiles_in_order(self, resident_tile: int) -> np.ndarray:
         """The tile of each block's `place_of`, while tracing."""
-        batch, tokens, heads, _ = self.resident.q_or_k.shape
+        batch, tokens, _, _ = self.resident.q_or_k.shape
+        heads = self.resident_heads
         tiles = ceil_div(tokens, resident_tile)
         tile = np.arange(self.blocks(resident_tile)) // math.gcd(batch * heads, _HEADS_TOGETHER) % tiles
         return tile if self.keys_are_resident else tiles - 1 - tile
@@ -147,7 +159,8 @@ class Work:
     def loss_scale_at(self, place: Place) -> jax.Array | None:
         if self.loss_scales is None:
             return None
-        return self.loss_scales[place.row, place.head if self.keys_are_resident else lax.div(place.head, self.group)]
+        key_head = lax.div(place.head, self.parts if self.keys_are_resident else self.group)
+        return self.loss_scales[place.row, key_head]
 
     def spans(self, resident_tile: int, streamed_tile: int) -> jax.Array | None:
         """The table for `span_at`."""

@@ -24,6 +24,7 @@ from pallas_attn.softmax.work import Work
 # The most columns of dk and dv together that a warpgroup's registers hold. A soft cap needs room for its slope.
 _WIDEST_SUMS = 320
 _WIDEST_SUMS_WITH_CAP = 256
+_SMALLEST_PART = 1024  # streamed queries; a smaller one would save less than the launches that sum the parts take
 
 
 def _move_on(consumer: Consumer) -> None:
@@ -151,20 +152,49 @@ def _streaming_statistics(operands: Operands, columns: int) -> Operands:
     return operands._replace(work=work, streamed_statistics=jnp.stack(vectors, 3))
 
 
-def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
+def _count_parts(work: Work, rows: int, cores: int) -> int:
+    """Among how many blocks to share the query heads of a group, where the keys alone make too few to fill the GPU."""
+    band = work.geometry.band
+    queries = work.geometry.streamed
+    if band.left is not None and band.right is not None:
+        queries = min(queries, band.left + band.right + rows)
+    divisors = [parts for parts in range(2, work.group + 1) if work.group % parts == 0]
+    chosen = 1
+    for parts in divisors:
+        if work.blocks(rows) * chosen < 2 * cores and queries * work.group // parts >= _SMALLEST_PART:
+            chosen = parts
+    return chosen
+
+
+def _run_for_keys(work: Work, results: tuple[Ref, Ref], is_wide: bool, options: Options) -> tuple[Ref, Ref]:
     backend = options.backend
-    has_cap = options.logits.soft_cap is not None
-    sums = sum(round_up(head_dim, WIDTH) for head_dim in work.head_dims)
-    is_wide = sums > (_WIDEST_SUMS_WITH_CAP if has_cap else _WIDEST_SUMS)
-    columns = 2 * WIDTH if sums <= 128 and not has_cap else WIDTH
-    operands = pipeline.operands_of(work, columns, backend, rows=WIDTH if is_wide else None)
-    operands = _streaming_statistics(operands, columns)
-    k, v = operands.work.resident
-    results: tuple[Ref, Ref] = shape_of(k), shape_of(v)
     if is_wide:
-        dk, dv = wide_keys.run(operands, results, options)
-    else:
-        operands = _with_schedule(operands, work, columns, options)
-        consume = functools.partial(_sum_dk_and_dv, options.logits)
-        dk, dv = pipeline.run(consume, "softmax_key_gradients", operands, results, columns, backend)
-    return tma.result(dk, work.resident.q_or_k), tma.result(dv, work.resident.do_or_v)
+        operands = pipeline.operands_of(work, WIDTH, backend, rows=WIDTH)
+        return wide_keys.run(_streaming_statistics(operands, WIDTH), results, options)
+    columns = 2 * WIDTH if max(work.head_dims) <= WIDTH and options.logits.soft_cap is None else WIDTH
+    operands = _with_schedule(pipeline.operands_of(work, columns, backend), work, columns, options)
+    operands = _streaming_statistics(operands, columns)
+    consume = functools.partial(_sum_dk_and_dv, options.logits)
+    return pipeline.run(consume, "softmax_key_gradients", operands, results, columns, backend)
+
+
+def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
+    k, v = work.resident
+    sums = sum(round_up(head_dim, WIDTH) for head_dim in work.head_dims)
+    is_wide = sums > (_WIDEST_SUMS if options.logits.soft_cap is None else _WIDEST_SUMS_WITH_CAP)
+    rows = WIDTH if is_wide else pipeline.resident_tile(work)
+    parts = _count_parts(work, rows, options.backend.device.cores)
+    if parts == 1:
+        results = shape_of(tma.operand(k, options.backend)), shape_of(tma.operand(v, options.backend))
+        dk, dv = _run_for_keys(work, results, is_wide, options)
+        return tma.result(dk, k), tma.result(dv, v)
+
+    def sums_for(array: jax.Array) -> Ref:
+        batch, keys, key_heads, dim = array.shape
+        return jax.ShapeDtypeStruct((batch, round_up(keys, rows), key_heads * parts, round_up(dim, WIDTH)), jnp.float32)
+
+    def total(of_parts: jax.Array, like: jax.Array) -> jax.Array:
+        return tma.result(chunked(of_parts, parts, axis=2).sum(3), like).astype(like.dtype)
+
+    dk, dv = _run_for_keys(dataclasses.replace(work, parts=parts), (sums_for(k), sums_for(v)), is_wide, options)
+    return total(dk, k), total(dv, v)

@@ -280,9 +280,14 @@ class Consumer:
         panels.store(tma.Tile(result, row, self.tokens.start, head, first_column), self._own(buffers))
 
     def store_gradient(self, result: Ref, buffers: Panels, gradient: jax.Array) -> None:
+        """A float32 result is a part of a sum. It has whole tiles, and is written straight from the registers."""
         # A padded token's NaN has stayed in its own row.
         is_real = spread(self.visible.start, gradient) < spread(self.visible.stop, gradient)
-        self.store(result, buffers, jnp.where(is_real, gradient, 0.0))
+        gradient = jnp.where(is_real, gradient, 0.0)
+        if result.dtype == jnp.float32:
+            idioms.store_plain(result.at[self.job.row, self.tokens, self.job.head], gradient)
+        else:
+            self.store(result, buffers, gradient)
 
 
 def zeros_for(result: Ref) -> jax.Array:
