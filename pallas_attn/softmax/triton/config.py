@@ -11,6 +11,8 @@ from pallas_attn.gpu.triton.launch import Schedule
 from pallas_attn.softmax.algebra import Logits, Options
 from pallas_attn.softmax.work import Work
 
+_PRESETS = lax.DotAlgorithmPreset
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -27,7 +29,7 @@ _FORWARD = {
     (2, 128): ((128, 64, 8, 3), (128, 32, 8, 3)),
     (2, 256): ((128, 64, 8, 2), (64, 16, 4, 2)),
     (4, 64): ((128, 32, 8, 2), (64, 32, 4, 2)),
-    (4, 128): ((128, 64, 8, 1), (32, 32, 4, 1)),
+    (4, 128): ((64, 64, 4, 1), (32, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
 _BACKWARD = {
@@ -35,7 +37,7 @@ _BACKWARD = {
     (2, 128): ((128, 64, 8, 2), (64, 32, 4, 2)),
     (2, 256): ((64, 32, 4, 2), (32, 16, 4, 1)),
     (4, 64): ((128, 32, 8, 2), (32, 32, 4, 1)),
-    (4, 128): ((32, 64, 8, 1), (16, 32, 4, 1)),
+    (4, 128): ((128, 32, 8, 1), (16, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
 
@@ -55,4 +57,8 @@ def choose(work: Work, options: Options) -> Config:
         resident, warps = power_of_two(work.resident_tokens), 4
 
     logits = options.logits if backend.interpret else dataclasses.replace(options.logits, exp2=flushed_exp2)
-    return Config(kernel_matmul(backend, dtype), logits, resident, streamed, Schedule(warps, stages))
+    dot = kernel_matmul(backend, dtype)
+    if dot.precision is _PRESETS.TF32_TF32_F32_X3 and not is_tight:
+        # Six bfloat16 products are as exact, and their operands take less room and need no transposed copy.
+        dot = Matmul(dtype, _PRESETS.BF16_BF16_F32_X6)
+    return Config(dot, logits, resident, streamed, Schedule(warps, stages))

@@ -40,6 +40,7 @@ _PRECISIONS = {
     lax.DotAlgorithmPreset.TF32_TF32_F32: "tf32",
     lax.DotAlgorithmPreset.TF32_TF32_F32_X3: "tf32x3",
     lax.DotAlgorithmPreset.BF16_BF16_F32_X3: "bf16x3",
+    lax.DotAlgorithmPreset.BF16_BF16_F32_X6: "bf16x6",
 }
 
 
