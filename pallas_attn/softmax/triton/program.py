@@ -114,6 +114,10 @@ class Program:
         keys = idioms.count(tokens)
         if valid is not None:  # pages behind the window may have been freed
             valid &= keys >= self.first_start
+        if self.work.k.shape[1] % self.config.streamed == 0:  # the tile lies in one page, and needs no gather
+            page, offset = self.work.pages.locate(self.work.k, self.row, jnp.asarray(tokens.start))
+            in_page = pl.ds(offset, self.config.streamed)
+            return Side(*(_load(*_head_view(pool, page, in_page, head, valid)) for pool in self.work.streamed))
         pages, offsets = self.work.pages.locate(self.work.k, self.row, keys)
         return Side(*(_load(*_pool_view(pool, pages, offsets, head, valid)) for pool in self.work.streamed))
 
