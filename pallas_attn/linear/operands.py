@@ -122,7 +122,7 @@ class Scale(enum.IntEnum):
     WRITE = 1
     ACROSS = 2
     SUMMED = 3  # G, negated in reverse, so that a pair's decay is exp(reader's - writer's)
-    # The rest are left out if no token has a factor of its own.
+    # The array ends after the last of these that a scan needs.
     READER_SCALE = 4
     WRITER_SCALE = 5
     READER_EXTRA = 6
@@ -142,8 +142,15 @@ def chunk_scales(
     columns = [jnp.float32(0) if g is None else g, *(jnp.float32(1) if x is None else x for x in sides)]
     heads = max(x.shape[2] if x.ndim else 1 for x in columns)
     is_exact = scan.decays and tokens.dtype == jnp.float32
-    has_factors = documents.real is not None or scan.sums is Sums.EXTRA or any(x is not None for x in sides)
-    last = Scale.GATES if is_exact else Scale.WRITER_EXTRA if has_factors else Scale.SUMMED
+    has_extras = writers.extra is not None or (scan.sums is Sums.EXTRA and not scan.finds_dots)
+    has_factors = documents.real is not None or any(x is not None for x in sides)
+    needed = {
+        Scale.SUMMED: True,
+        Scale.WRITER_SCALE: has_factors,
+        Scale.WRITER_EXTRA: has_extras,
+        Scale.GATES: is_exact,
+    }
+    last = max(scale for scale, is_needed in needed.items() if is_needed)
 
     def by_chunk(x: jax.Array) -> jax.Array:
         x = jnp.repeat(x, heads // x.shape[2], 2) if x.ndim else x

@@ -153,7 +153,7 @@ def _infer(kernel: Kernel, inputs: Inputs, documents: Documents, options: Option
     return outputs
 
 
-def _value_gradient(problem: _Problem, d_out: jax.Array, d_final: State) -> Results:
+def _value_gradient(problem: _Problem, d_out: jax.Array, d_final: State, dots: jax.Array | None) -> Results:
     """dv and the initial state's gradient. From a saved output also dO.out, and with a decay each chunk's dS'."""
     inputs, saved = problem.inputs, problem.saved
     batch, time, heads = problem.per_query.shape
@@ -169,7 +169,7 @@ def _value_gradient(problem: _Problem, d_out: jax.Array, d_final: State) -> Resu
         dots=None if saved.out is None else problem.per_query,
     )
     if inputs.g is None:
-        return problem.run(scan, operands, wanted, problem.queries())
+        return problem.run(scan, operands, wanted, problem.queries(dots))
 
     chunks = batch, heads, ceil_div(time, CHUNK)
     states = _shape(*chunks, value_dim, key_dim, dtype=jnp.float32 if scan.precise else inputs.v.dtype)
@@ -236,8 +236,13 @@ def _backward(
     if d_final.k_sum is None:
         d_final = d_final._replace(k_sum=jax.tree.map(jnp.zeros_like, problem.initial.k_sum))
 
-    of_v = _value_gradient(problem, d_out, d_final)
-    of_q = _query_gradient(problem, d_out, of_v)
+    if problem.finds_dots:
+        of_q = _query_gradient(problem, d_out, Results())
+        # The scan for dv has no use for dO.out, but with it the scans for dv and dk share one array of scales.
+        of_v = _value_gradient(problem, d_out, d_final, of_q.dots)
+    else:
+        of_v = _value_gradient(problem, d_out, d_final, None)
+        of_q = _query_gradient(problem, d_out, of_v)
     if inputs.g is None:
         of_k = _key_gradient(problem, d_out, d_final, of_q.dots if problem.finds_dots else of_v.dots)
         dk, d_sums, dg = of_k.out, of_k.sums, None

@@ -64,10 +64,9 @@ class _Parts(NamedTuple):
     def scales(self, operands: Operands) -> jax.Array:
         """For a scan of these operands, which decide the size of its chunks."""
         call = self.call
-        size = call.kernel.tiling(call.scan, operands).tokens
-        return chunk_scales(
-            call.scan, call.g, call.readers, call.writers, call.documents, operands.readers_or_writers, size
-        )
+        scan = self.writing_scan if operands.readers is None else call.scan
+        size = call.kernel.tiling(scan, operands).tokens
+        return chunk_scales(scan, call.g, call.readers, call.writers, call.documents, operands.readers_or_writers, size)
 
     def run(self, scan: Scan, operands: Operands, scales: jax.Array, wanted: Results) -> Results:
         """`wanted` has the shapes of an unsplit call's results. The states come back with one entry a part."""
@@ -88,6 +87,10 @@ class _Parts(NamedTuple):
     def without_readers(self) -> Operands:
         return Operands(None, self.call.operands.writers, self.call.operands.values)
 
+    @property
+    def writing_scan(self) -> Scan:
+        return dataclasses.replace(self.call.scan, name="linear_states", finds_dots=False)
+
     def written(self, scales: jax.Array, dots: jax.ShapeDtypeStruct | None = None) -> Results:
         """B for each part. Query heads that would write the same state are scanned once."""
         call, operands = self.call, self.without_readers
@@ -102,9 +105,7 @@ class _Parts(NamedTuple):
             operands = operands._replace(sums=jnp.zeros((batch, self.number, heads, length), jnp.float32))
         if dots is not None or call.scan.sums is Sums.SHARES:
             operands = operands._replace(saved_out=given.saved_out, saved_remainder=given.saved_remainder)
-        return self.run(
-            dataclasses.replace(call.scan, name="linear_states", finds_dots=False), operands, scales, wanted
-        )
+        return self.run(self.writing_scan, operands, scales, wanted)
 
     def starts(self, scales: jax.Array, initial: jax.Array | None, written: jax.Array | None) -> jax.Array | None:
         """The state that enters each part: sum over earlier parts p of (the decay between) * B_p."""

@@ -16,6 +16,7 @@ from pallas_attn.chunked.mosaic.decay import visible
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.idioms import load_tile, load_vector, per_column, spread, transposed
+from pallas_attn.gpu.refs import Ref
 from pallas_attn.linear.mosaic import steps
 from pallas_attn.linear.mosaic.layout import Stage
 from pallas_attn.linear.mosaic.steps import Step
@@ -82,10 +83,19 @@ def advance_state(step: Step, state: jax.Array) -> jax.Array:
         terms = step.terms(keys)[:parts]
     # U += P K
     uncentred = idioms.add_products(from_state, *((k, transposed(p)) for k, p in steps.term_pairs(step, terms)))
-    if not scan.forgets:
-        state = idioms.add_products(state, *writes)
-    slopes = _share_dots(step, uncentred)
-    # Z = mask K, which fills the wait for the other warpgroup's share
-    own_sums = idioms.add_products(idioms.zeros(CHUNK), *((term, transposed(step.scores()[2])) for term in terms))
-    _emit(step, uncentred, slopes, earlier, own_sums)
-    return state
+
+    def finish() -> None:
+        slopes = _share_dots(step, uncentred)
+        # Z = mask K, which fills the wait for the other warpgroup's share
+        own_sums = idioms.add_products(idioms.zeros(CHUNK), *((term, transposed(step.scores()[2])) for term in terms))
+        _emit(step, uncentred, slopes, earlier, own_sums)
+
+    def write_and_finish(state: Ref) -> None:
+        for left, right in writes:
+            plgpu.wgmma(state, left, right)
+        finish()
+
+    if scan.forgets:
+        finish()
+        return state
+    return idioms.updating(write_and_finish, state)[0]

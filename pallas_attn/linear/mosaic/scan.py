@@ -218,7 +218,7 @@ def _own_step(this: _Block, step: jax.Array) -> Step:
     """A state warpgroup's view of a step."""
     scan, job, buffers, ring = this.scan, this.job, this.buffers, this.buffers.ring
     slot = ring.slot(step)
-    stage = ring.at(step)
+    stage = ring.at(step) if ring.depth > 1 else ring.operand(step)  # one slot's addresses would be hoisted, and spill
     own = Columns(*(_at(buffer, _warpgroup()) for buffer in stage.columns))
 
     @functools.cache  # one wait, at the first need

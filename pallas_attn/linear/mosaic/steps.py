@@ -199,22 +199,32 @@ def _write(step: Step, states: tuple[Ref, ...], out: Ref, weights: jax.Array | N
             # O += P V
             plgpu.wgmma(out, term, transposed(scores))
 
+    def add_to_sums(weighted: jax.Array) -> None:
+        held = load_vector(step.sums)
+        plgpu.commit_smem()
+        store_sums(step.sums, held, stage, weighted * per_column(stage.scales.at[Scale.WRITER_EXTRA]))
+
     if out is not None and not scan.maps_values:  # they go straight from shared memory, to spare registers
         add_scored([transposed(stage.columns.values)])
     values = step.features(stage.columns.values)
     if out is not None and scan.maps_values:
         add_scored(step.terms(values))
-    if weights is not None:
+    # Beside the widest state and dk, the registers hold the values' two parts only once, so nothing overlaps there.
+    is_crowded = scan.decays and scan.sums is Sums.EXTRA and len(states) > 1
+    if is_crowded:
+        plgpu.wgmma_wait(0)
+        plgpu.commit_smem()
+        values = step.features(stage.columns.values) * per_column(stage.scales.at[Scale.WRITE])
+        add_to_sums(values)
+    elif weights is not None:
         values *= weights
     is_exact = not (scan.maps_values or scan.decays or scan.reverse)  # the weights are then 0 or 1
     terms = step.terms(values)[: 1 if is_exact else 2]
     for term, (index, state) in itertools.product(terms, enumerate(states)):
         # S' = across * S + K^T (write * V)
         plgpu.wgmma(state, term, stage.writers.at[:, block(index, state.shape[1])])
-    if scan.sums is Sums.EXTRA:
-        held = load_vector(step.sums)
-        plgpu.commit_smem()
-        store_sums(step.sums, held, stage, values * per_column(stage.scales.at[Scale.WRITER_EXTRA]))
+    if scan.sums is Sums.EXTRA and not is_crowded:
+        add_to_sums(values)
     return len(terms) * len(states)
 
 
