@@ -30,7 +30,7 @@ from pallas_attn.gpu.refs import Index, Ref
 # What has decayed by e^-20 is below float32's rounding, so a scan for B or M can stop there.
 FORGOTTEN = -20.0
 # Costs, in steps of the scan: chaining one more part, and launching one more scan.
-_CHAIN_STEPS = 1
+_CHAIN_STEPS = 2
 _LAUNCH_STEPS = 6
 _LOADS_TOGETHER = 16  # one load at a time would take a third of a short scan
 

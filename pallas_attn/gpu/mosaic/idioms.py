@@ -52,7 +52,7 @@ def triangle(compare: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
     Each use is rebuilt from four registers. LLVM would hoist a plain comparison's 32 results out of every loop.
     """
     row, column = indices(8)
-    offset = lax.optimization_barrier(row - column)
+    offset = lax.optimization_barrier(row) - column
     return jnp.concatenate([compare(offset, start) for start in range(0, WIDTH, 8)], 1)
 
 

@@ -24,6 +24,7 @@ from pallas_attn.gpu.refs import Index, Ref
 Reduction = Literal["add"] | None
 
 _TILE_ROWS = 8
+_WARPS = 4  # in a warpgroup
 _DIM_STEP = 8  # TMA's strides are multiples of 16 bytes
 
 
@@ -117,11 +118,13 @@ class Tile:
             copy(self._view(0, rows, 0, WIDTH), buffer.untiled)
             return
 
-        @pl.loop(0, rows // _TILE_ROWS)
-        def _(index: jax.Array) -> None:
-            for strip in range(columns // WIDTH):
-                piece = self._view(index * _TILE_ROWS, _TILE_ROWS, strip * WIDTH, WIDTH)
-                copy(piece, buffer.untiled.at[index, strip])
+        # One warp would take longer to start all these copies than they take to run.
+        @plgpu.warp_map
+        def _(warp: jax.Array) -> None:
+            for first in range(0, rows // _TILE_ROWS, _WARPS):
+                for strip in range(columns // WIDTH):
+                    piece = self._view((first + warp) * _TILE_ROWS, _TILE_ROWS, strip * WIDTH, WIDTH)
+                    copy(piece, buffer.untiled.at[first + warp, strip])
 
     def load(self, buffer: Ref, barrier: Ref) -> None:
         self._each_piece(buffer, lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier))

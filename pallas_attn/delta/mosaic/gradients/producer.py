@@ -88,25 +88,27 @@ def _store_gradients(schedule: Schedule, results: Results, buffers: Buffers, sem
 
 
 def produce(schedule: Schedule, arrays: Arrays, results: Results, buffers: Buffers) -> None:
-    """Its waits come in the order in which the consumers release things: a step's first slices, and then its head."""
     steps = schedule.steps()
     semaphores = None
     if schedule.members > 1:
         semaphores = pl.get_global(plgpu.SemaphoreType.REGULAR((schedule.workers * schedule.members,)))
 
     def load_slices(step: jax.Array, indices: range) -> None:
-        @pl.when((step >= 0) & (step < steps))
+        @pl.when(step < steps)
         def _() -> None:
             job = schedule.job(step)
             for index in indices:
                 _load_slice(schedule, arrays, buffers, job, index)
 
-    @pl.loop(1 - buffers.heads.depth, steps + 1)
+    # A step's dq and dk leave only when the slot of their head is needed again. Any sooner, and the wait for the
+    # group's other blocks would hold up the next step's slices.
+    lag = buffers.heads.depth
+
+    @pl.loop(0, steps + lag)
     def _(step: jax.Array) -> None:
         load_slices(step, range(buffers.slices.depth))
-        pl.when(step > 0)(lambda: _store_gradients(schedule, results, buffers, semaphores, schedule.job(step - 1)))
-        ahead = step - 1 + buffers.heads.depth
-        pl.when(ahead < steps)(lambda: _load_head(schedule, arrays, buffers, schedule.job(ahead)))
+        pl.when(step >= lag)(lambda: _store_gradients(schedule, results, buffers, semaphores, schedule.job(step - lag)))
+        pl.when(step < steps)(lambda: _load_head(schedule, arrays, buffers, schedule.job(step)))
         load_slices(step, range(buffers.slices.depth, schedule.slices))
 
     buffers.slices.drain(steps * schedule.slices, buffers.slices.depth)
