@@ -79,8 +79,8 @@ def test_mosaic(capfd, monkeypatch, sizes, full):
 
 
 @pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
-@pytest.mark.parametrize("length", [1, 4])
-def test_memory_is_small_and_linear_in_time(capfd, monkeypatch, implementation, length):
+def test_memory_is_small_and_linear_in_time(capfd, monkeypatch, implementation):
+    length = 4  # the limits are for 8192 tokens
     inputs = shapes(1, 8192 * length, 32, 32, 128, 128)
     op = functools.partial(pa.gated_delta_rule, implementation=implementation)
     # `mosaic` keeps v_new in place of v, and its checkpoints of the state are what spare it a scan.

@@ -20,7 +20,9 @@ def test_two_state_warpgroups_and_blocks_with_several_jobs(monkeypatch):
     assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True)
 
 
-@pytest.mark.parametrize(("parts", "packed"), [(3, False), (2, True), pytest.param(5, True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("parts", "packed"), [(3, True), *(pytest.param(*case, marks=pytest.mark.gpu) for case in [(2, True), (5, False)])]
+)
 def test_a_split_sequence(monkeypatch, parts, packed):
     """One head never decays, and the other forgets within a chunk."""
     split = pytest.importorskip("pallas_attn.delta.mosaic.split", reason="needs a newer jax", exc_type=ImportError)

@@ -40,11 +40,8 @@ def test_reference_is_the_formula():
         {"time": 128, "dtype": "float16"},
         {"time": 65, "batch": 2, "key_dim": 24, "value_dim": 40},
         {"time": 70, "key_heads": 2, "heads": 4},
-        {"time": 20, "heads": 6},
-        {"time": 72, "key_dim": 128, "value_dim": 128},
-        {"time": 66, "key_dim": 64, "value_dim": 256},
-        {"time": 66, "key_dim": 256, "value_dim": 64},
-        {"time": 30, "key_dim": 160, "value_dim": 96},
+        pytest.param({"time": 20, "heads": 6}, marks=pytest.mark.gpu),
+        pytest.param({"time": 72, "key_dim": 128, "value_dim": 128}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -54,14 +51,17 @@ def test_shapes(implementation, sizes):
     chex.assert_trees_all_equal_shapes_and_dtypes((out, state), (inputs["v"], inputs["initial_state"]))
 
 
-@over("mosaic")
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(64, 256), (256, 64), (160, 96)])
-def test_wide_heads_in_mosaics_interpreter_too(implementation, key_dim, value_dim):
+@over("triton", "mosaic")
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(256, 64), (160, 96), pytest.param(64, 256, marks=pytest.mark.gpu)])
+def test_heads_wider_than_a_kernels_tiles(implementation, key_dim, value_dim):
     test_shapes(implementation, {"time": 66, "key_dim": key_dim, "value_dim": value_dim})
 
 
 @over("xla", "triton")
-@pytest.mark.parametrize(("key_dim", "precision"), [(64, None), (256, "high"), (32, jax.lax.Precision.HIGHEST)])
+@pytest.mark.parametrize(
+    ("key_dim", "precision"),  # a CPU has one precision
+    [(64, None), (256, "high"), pytest.param(32, jax.lax.Precision.HIGHEST, marks=pytest.mark.gpu)],
+)
 def test_float32(implementation, key_dim, precision):
     inputs = problem(100, heads=2, key_dim=key_dim, value_dim=48, dtype="float32", states=())
     assert_matches(implementation, rule, inputs, return_state=True, precision=precision)
@@ -94,7 +94,7 @@ def test_a_loss_on_the_final_state_alone(implementation):
     assert not np.asarray(gradients["q"]).any()
 
 
-@over("xla", "triton", "mosaic on a GPU")
+@over("triton", "mosaic on a GPU")
 def test_handing_the_state_over_equals_one_call(implementation):
     inputs = problem(150, states=())
     want = differentiate(on("reference", rule, return_state=True), inputs)

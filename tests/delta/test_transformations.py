@@ -20,7 +20,11 @@ def assert_commutes(implementation, transform, inputs, **options):
 
 
 @chunked_implementations
-@pytest.mark.parametrize("mapped", [("q", "beta"), ("k", "v", "g"), ("initial_state", "segment_ids")], ids="+".join)
+@pytest.mark.parametrize(
+    "mapped",
+    [("k", "g", "segment_ids"), pytest.param(("q", "v", "beta", "initial_state"), marks=pytest.mark.gpu)],
+    ids="+".join,
+)
 def test_vmap(implementation, mapped):
     inputs, other = problem(20, states=()), problem(20, states=(), seed=1)
     inputs |= {name: np.stack([inputs[name], other[name]]) for name in mapped if name in inputs}
@@ -80,7 +84,7 @@ def test_second_derivatives_of_kernels_point_to_xla(implementation):
 
 @over("reference", "xla", "triton")
 def test_x64_changes_nothing(implementation):
-    inputs, ids = problem(70, dtype="float32", states=(2,)), ids_from([(1, 30), (2, 40)])
+    inputs, ids = problem(9, key_dim=16, value_dim=16, dtype="float32", states=(2,)), ids_from([(1, 4), (2, 5)])
     op = on(implementation, rule, segment_ids=ids, max_segments=2, return_state=True)
     want = differentiate(op, inputs)
     with jax.enable_x64(True):

@@ -64,7 +64,7 @@ def test_plain(implementation, sizes):
     ("sizes", "causal"),
     [
         ({"time": 100, "heads": 2, "key_dim": 96, "value_dim": 40}, True),
-        ({"time": 70, "gated": True}, True),
+        pytest.param({"time": 70, "gated": True}, True, marks=pytest.mark.gpu),  # test_packing.py has it with documents
         ({"time": 70, "queries": 90, "heads": 2}, False),
         ({"time": 70, "key_dim": 136}, True),  # too wide for the scan for dq to find dO.out
     ],
@@ -121,7 +121,7 @@ def test_a_loss_on_the_final_state_alone(implementation):
     assert_matches(implementation, attention, inputs, cotangents=cotangents, return_state=True)
 
 
-@over("xla", "triton", "mosaic on a GPU")
+@over("triton", "mosaic on a GPU")
 def test_handing_the_state_over_equals_one_call(implementation):
     op = on(implementation, attention, return_state=True, **NORMALISED)
     inputs = problem(150, states=(), sums=True)

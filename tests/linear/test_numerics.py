@@ -62,19 +62,20 @@ def test_mosaic_leaves_normalised_float16_to_triton():
     assert "float16 lacks the range" in explanation.declined["mosaic"]
 
 
-@chunked_implementations
-def test_values_with_a_mean_do_not_spoil_dq(implementation):
-    inputs = problem(4096 if ON_GPU else 512)
-    shifted(inputs, "v", 1)
-    assert_matches(implementation, attention, inputs, **NORMALISED)
+def assert_each_head_matches(implementation, inputs, **options):
+    """Two problems share one call, as the interpreters' time goes into compiling."""
+    results = assert_matches(implementation, attention, inputs, **options)
+    for head in range(2):
+        assert_results_close(*jax.tree.map(lambda x, head=head: np.asarray(x)[:, :, head], results), "bfloat16")
 
 
 @chunked_implementations
-def test_small_keys_do_not_spoil_dq(implementation):
-    """Their features are all near 1, and dq comes from the small differences between them."""
-    inputs = problem(128)
-    shifted(inputs, "k", 0, spread=0.08)
-    assert_matches(implementation, attention, inputs, **NORMALISED)
+def test_values_with_a_mean_and_small_keys_do_not_spoil_dq(implementation):
+    """Small keys' features are all near 1, and dq comes from the small differences between them."""
+    inputs = problem(4096 if ON_GPU else 512, key_heads=2, heads=2)
+    shifted(inputs, "v", np.float32([[1], [0]]))
+    shifted(inputs, "k", 0, spread=np.float32([[1], [0.08]]))
+    assert_each_head_matches(implementation, inputs, **NORMALISED)
 
 
 @over("triton", "mosaic on a GPU")
@@ -102,16 +103,14 @@ def test_casts_inside_jit_do_not_spoil_what_cancels(implementation):
 
 
 @chunked_implementations
-@pytest.mark.parametrize("entries", ["near -8", "0 and 100"])
-def test_the_feature_map_at_its_extremes(implementation, entries):
-    inputs = problem(70)
+def test_the_feature_map_at_its_extremes(implementation):
+    """One head's entries are near -8, and the other's are 0 and 100."""
+    inputs = problem(70, key_heads=2, heads=2)
     for name in "qk":
-        if entries == "near -8":
-            shifted(inputs, name, -8, spread=0.5)
-        else:
-            inputs[name][:] = 100 * (widened(inputs[name]) > 0)
+        x = widened(inputs[name])
+        inputs[name][:] = np.stack([x[:, :, 0] / 2 - 8, 100 * (x[:, :, 1] > 0)], 2)
     # Without the divisor, which would hide a wrong size, and whose gradient is ill-conditioned here.
-    assert_matches(implementation, attention, inputs, feature_map="elu+1")
+    assert_each_head_matches(implementation, inputs, feature_map="elu+1")
 
 
 @over("reference", "xla", "triton")
@@ -152,7 +151,8 @@ def test_tiny_features_have_the_gradients_of_larger_ones(implementation, mean):
 
 @over("triton", "mosaic")
 @pytest.mark.parametrize(
-    ("gated", "causal"), [(False, True), (True, True), pytest.param(False, False, marks=pytest.mark.gpu)]
+    ("gated", "causal"),
+    [(True, True), *(pytest.param(False, causal, marks=pytest.mark.gpu) for causal in (True, False))],
 )
 def test_scaled_float16_cotangents(implementation, gated, causal):
     """dO.v and the state's gradient pass 65504 many times over, and every true gradient fits."""

@@ -24,7 +24,7 @@ def test_a_state_for_each_document(implementation):
 
 
 @over("reference", "xla", "triton", "mosaic")
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("gated", [pytest.param(False, marks=pytest.mark.gpu), True])
 def test_padding_changes_nothing_even_if_it_is_nan(implementation, gated):
     op = on(implementation, attention, return_state=True, **NORMALISED)
     assert_padding_changes_nothing(op, problem(70, gated=gated, states=(), sums=True))

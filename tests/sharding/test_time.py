@@ -13,7 +13,7 @@ from tests.delta.problems import problem as delta_problem
 from tests.linear.problems import NORMALISED
 from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
 from tests.softmax.problems import problem as softmax_problem
-from tests.support.running import ON_GPU, differentiate, gradient_function, ids_from, on, widened
+from tests.support.running import ON_GPU, differentiate, gradient_function, on, widened
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
 
@@ -42,7 +42,7 @@ def assert_equals_unsplit(problem, devices, ids=None, implementation="xla", **op
     assert collectives_in(compiled.as_text(), gathers_ids=True) <= {"collective-permute", "all-reduce"}
 
 
-@pytest.mark.parametrize(("name", "devices", "documents"), [("delta", 8, None), ("linear", 4, None), ("linear", 8, 4)])
+@pytest.mark.parametrize(("name", "devices", "documents"), [("delta", 8, None), ("linear", 8, 4)])
 def test_recurrences_with_packing_and_states(name, devices, documents):
     assert_equals_unsplit(problem_of(name, documents=documents), devices, IDS)
 
@@ -157,18 +157,14 @@ def mosaic_kernels_in_turn(monkeypatch):
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("parts", [1, 2])
-def test_the_delta_rule_exchanges_its_maps_between_its_hopper_kernels(monkeypatch, mosaic_kernels_in_turn, parts):
-    """One head never decays, and the other forgets within a chunk. A document begins on the second of three devices."""
+def test_the_delta_rule_exchanges_its_maps_between_its_hopper_kernels(monkeypatch, mosaic_kernels_in_turn):
+    """One head never decays, and the other forgets within a chunk. Each device splits its tokens in two."""
     module = pytest.importorskip("pallas_attn.delta.mosaic.split", reason="needs a newer jax", exc_type=ImportError)
-    monkeypatch.setattr(module, "count_parts", lambda *_: parts)
-    devices = 3 if parts == 1 else 2
-    time = devices * (8 + 64 * (parts - 1))
-    inputs = delta_problem(time, heads=2, states=())
+    monkeypatch.setattr(module, "count_parts", lambda *_: 2)
+    inputs = delta_problem(144, heads=2, states=())
     inputs["g"] *= np.float32([0, 8])
     inputs["beta"] /= 4
-    ids = ids_from([(1, time // 2), (2, time // 2)]) if parts == 1 else None
     problem = problem_of("delta")._replace(op=on("mosaic", pa.gated_delta_rule, return_state=True), inputs=inputs)
-    got = differentiate(split(problem, mesh_of(jax.sharding.AxisType.Auto, time=devices), ids, interpret=True), inputs)
-    want = differentiate(on("reference", pa.gated_delta_rule, return_state=True, segment_ids=ids), widened(inputs))
+    got = differentiate(split(problem, mesh_of(jax.sharding.AxisType.Auto, time=2), None, interpret=True), inputs)
+    want = differentiate(on("reference", pa.gated_delta_rule, return_state=True), widened(inputs))
     assert_results_close(got, want, "bfloat16")

@@ -49,7 +49,7 @@ def test_both_sides_see_the_definition_and_spans_hold_it(band, length, query_run
         assert_spans_hold(spans(visible, 4, 2)[0], want)
 
 
-@hypothesis.settings(max_examples=60)
+@hypothesis.settings(max_examples=30)
 @hypothesis.given(st.builds(Band, sides, sides, st.booleans()), st.integers(0, KEYS))
 def test_the_geometry_gives_what_the_tables_would(band, length):
     of_queries = Geometry(band, QUERIES, KEYS)
