@@ -18,7 +18,7 @@ from pallas_attn.softmax.algebra import Inputs, Logits, Options
 from pallas_attn.softmax.mask import Band, Layout
 from pallas_attn.softmax.work import Kernels
 
-_MOST_KEYS_SEEN = 1024
+_MOST_KEYS_SEEN = 2048
 
 
 class Call(NamedTuple):
@@ -138,7 +138,7 @@ def _load_reference() -> Attention:
 
 Row = Implementation[Call, Attention]
 
-# The fastest on long sequences comes first.
+# The fastest on long sequences with no mask comes first.
 IMPLEMENTATIONS: tuple[Row, ...] = (
     Implementation("cudnn", Compiler.CUDNN, _cudnn_declines, _load_cudnn),
     Implementation("mosaic", Compiler.MOSAIC, _mosaic_declines, _load_mosaic),
@@ -156,9 +156,24 @@ def fastest_first(table: Sequence[Row], call: Call) -> EachPass[Sequence[Row]]:
         mosaic_pads_cache = k.shape[3] % 8 or v.shape[3] % 8
         first = (Compiler.TRITON, Compiler.MOSAIC) if mosaic_pads_cache else (Compiler.MOSAIC, Compiler.TRITON)
         return EachPass(inference=preferring(table, *first), training=preferring(table, *first))
-    if _mosaic_trains_faster(call) and not sharding.may_be_split_by_xla(call.inputs):
-        return EachPass(inference=table, training=preferring(table, Compiler.MOSAIC))
-    return EachPass(inference=table, training=table)
+    if sharding.may_be_split_by_xla(call.inputs):  # it can split cuDNN's call, and not a kernel of ours
+        return EachPass(inference=table, training=table)
+    mosaic_first = preferring(table, Compiler.MOSAIC)
+    return EachPass(
+        inference=mosaic_first if _mosaic_infers_faster(call) else table,
+        training=mosaic_first if _mosaic_trains_faster(call) else table,
+    )
+
+
+def _mosaic_infers_faster(call: Call) -> bool:
+    """Than cuDNN, as measured on an H100. Its persistent blocks gain where a causal mask makes the jobs uneven.
+
+    At a head dim of 64 or 256, cuDNN is as fast or faster.
+    """
+    head_dim = call.inputs.k.shape[3]
+    if jax.export.is_symbolic_dim(head_dim):  # both decline
+        return False
+    return call.band.right == 0 and 64 < head_dim <= 128
 
 
 def _mosaic_trains_faster(call: Call) -> bool:

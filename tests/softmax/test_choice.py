@@ -82,21 +82,22 @@ def stand_ins(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "options", "for_training"),
+    ("sizes", "options", "for_inference", "for_training"),
     [
-        ((2, 8192, 8192, 32, 8, 128), {"causal": True}, "cudnn"),
-        ((4, 4096, 4096, 16, 16, 128), {}, "cudnn"),
-        ((2, 8192, 8192, 32, 8, 128), {"causal": True, "window": 1024}, "mosaic"),
-        ((16, 1024, 1024, 16, 16, 128), {"causal": True}, "mosaic"),
-        ((2, 8192, 8192, 16, 2, 256), {"causal": True}, "mosaic"),
-        ((2, 8192, 8192, 16, 2, 256), {"causal": True, "implementation": "cudnn"}, "cudnn"),
+        ((2, 8192, 8192, 32, 8, 128), {"causal": True}, "mosaic", "cudnn"),
+        ((4, 4096, 4096, 16, 16, 128), {}, "cudnn", "cudnn"),
+        ((4, 4096, 4096, 32, 8, 64), {"causal": True, "window": 256}, "cudnn", "mosaic"),
+        ((2, 8192, 8192, 32, 8, 128), {"causal": True, "window": 1024}, "mosaic", "mosaic"),
+        ((16, 1024, 1024, 16, 16, 128), {"causal": True}, "mosaic", "mosaic"),
+        ((2, 8192, 8192, 16, 2, 256), {"causal": True}, "cudnn", "mosaic"),
+        ((2, 8192, 8192, 16, 2, 256), {"causal": True, "implementation": "cudnn"}, "cudnn", "cudnn"),
     ],
     ids=str,
 )
-def test_training_chooses_by_the_shape(stand_ins, sizes, options, for_training):
+def test_each_pass_chooses_by_the_shape(stand_ins, sizes, options, for_inference, for_training):
     explanation = pa.explain(attention, **shapes(*sizes), **options)
-    assert (explanation.chosen, explanation.chosen_for_training) == ("cudnn", for_training)
-    assert ("chosen for training: mosaic" in str(explanation)) == (for_training == "mosaic")
+    assert (explanation.chosen, explanation.chosen_for_training) == (for_inference, for_training)
+    assert (f"chosen for training: {for_training}" in str(explanation)) == (for_training != for_inference)
 
 
 @pytest.mark.parametrize("op", [attention, pa.dot_product_attention])

@@ -15,7 +15,7 @@ from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.arrays import round_up
 from pallas_attn.core.backend import Backend
-from pallas_attn.delta.mosaic import checkpoints
+from pallas_attn.delta.mosaic import checkpoints, stored_inverse
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, transposed
 from pallas_attn.gpu.mosaic.launch import fits, launch
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
     q: Ref  # [batch, time, key heads, K]; None for a scan with no scores
     k: Ref
     values: Ref  # [batch, time, heads, V]: v or dO; None is zeros. A step leaves its result in their place.
-    inverse: Ref  # T: [batch, heads, chunks, CHUNK, CHUNK]
+    inverse: Ref  # T: [batch, heads, chunks, *stored_inverse.SHAPE]
     scales: Ref  # [batch, heads, chunks, Scale, CHUNK]
     packing: Ref  # None if nothing is packed
 
@@ -220,7 +220,7 @@ def _buffers(arrays: Stage, results: Results, state_warpgroups: int, depth: int)
         q=tiles_for(arrays.q, depth, CHUNK, key_dim),
         k=tiles_for(arrays.k, depth, CHUNK, key_dim),
         values=tiles_for(arrays.values, depth, state_warpgroups, CHUNK, WIDTH),
-        inverse=idioms.tiles((depth, CHUNK, CHUNK), dtype),
+        inverse=stored_inverse.buffers(depth, dtype),
         scales=idioms.vectors(depth, arrays.scales.shape[3]),
         packing=None if arrays.packing is None else idioms.vectors(depth, len(Packing)),
     )

@@ -21,6 +21,7 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
 from pallas_attn.core.arrays import ceil_div, resize, round_up, unravel
 from pallas_attn.delta.algebra import Options
+from pallas_attn.delta.mosaic import stored_inverse
 from pallas_attn.delta.mosaic.chunk_scales import Scale, count_scales
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, transposed
@@ -39,7 +40,7 @@ class Operands(NamedTuple):
 
 
 class Solved(NamedTuple):
-    inverse: Ref  # T: [batch, heads, chunks, CHUNK, CHUNK]
+    inverse: Ref  # T: [batch, heads, chunks, *stored_inverse.SHAPE]
     scales: Ref  # [batch, heads, chunks, Scale, CHUNK]
     log_across: Ref  # [batch, heads, chunks]: the log of `Scale.ACROSS`
 
@@ -168,9 +169,9 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
         next_gates = load_gates(step + 1)
         lower = inverse.invert_unit_lower(lower, buffers.inverting, lambda: load_tokens(step + 1, buffers))
         store_gates(next_gates, buffers)
-        buffers.inverse[...] = _inverse(lower, buffers.scales.at[Scale.SUMMED], arrays.k.dtype)
+        staged = stored_inverse.stage(_inverse(lower, buffers.scales.at[Scale.SUMMED], arrays.k.dtype), buffers.inverse)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffers.inverse, results.inverse.at[row, head, chunk])
+        plgpu.copy_smem_to_gmem(staged, results.inverse.at[row, head, chunk])
         plgpu.copy_smem_to_gmem(buffers.scales, results.scales.at[row, head, chunk])
 
     plgpu.wait_smem_to_gmem(0)
@@ -185,7 +186,7 @@ def _buffers(arrays: Operands, warpgroups: int) -> _Buffers:
     return _Buffers(
         Operands(None if arrays.q is None else tokens, tokens, gate, gate, packing),
         scales=idioms.vectors(warpgroups, count_scales(l2norm=arrays.q is not None)),
-        inverse=idioms.tiles((warpgroups, CHUNK, CHUNK), arrays.k.dtype),
+        inverse=stored_inverse.staging(warpgroups, arrays.k.dtype),
         inverting=inverse.buffers_for(warpgroups),
         loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=warpgroups),
     )
@@ -197,7 +198,7 @@ def solve(arrays: Operands, options: Options) -> Solved:
     g, beta = (resize(gate, {1: chunks * CHUNK}) for gate in (arrays.g, arrays.beta))
     arrays = arrays._replace(q=arrays.q if options.l2norm else None, g=g, beta=beta)
     results = Solved(
-        jax.ShapeDtypeStruct((batch, heads, chunks, CHUNK, CHUNK), arrays.k.dtype),
+        jax.ShapeDtypeStruct((batch, heads, chunks, *stored_inverse.SHAPE), arrays.k.dtype),
         jax.ShapeDtypeStruct((batch, heads, chunks, count_scales(options.l2norm), CHUNK), jnp.float32),
         jax.ShapeDtypeStruct((batch, heads, chunks), jnp.float32),
     )

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.chunked.mosaic.decay import hidden_as_zero
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.delta.algebra import Options
+from pallas_attn.delta.mosaic import stored_inverse
 from pallas_attn.delta.mosaic.chunk_scales import Scale
 from pallas_attn.delta.mosaic.scan import Scan, Stage, Step
 from pallas_attn.gpu.mosaic import idioms
@@ -53,13 +54,13 @@ def _output_step(state: jax.Array, step: Step) -> jax.Array:
         step.read_state(state, (key_reads, stage.k), (query_reads, stage.q))
         errors = _values(stage) - _scaled(finished(key_reads, pending=1), stage, Scale.READ_KEY)
 
-        def solve(v_new: Ref) -> tuple[jax.Array, jax.Array, jax.Array]:
-            # W = T (V - from_start * K S)
-            plgpu.wgmma(v_new, errors.astype(dtype), transposed(stage.inverse))
-            from_state = _scaled(finished(query_reads, pending=1), stage, Scale.READ_QUERY)
-            return _decayed(state, stage), from_state, finished(v_new)
+        def meanwhile() -> tuple[jax.Array, jax.Array]:
+            from_state = _scaled(finished(query_reads, pending=stored_inverse.PRODUCTS), stage, Scale.READ_QUERY)
+            return _decayed(state, stage), from_state
 
-        return idioms.with_accumulators(solve, CHUNK)
+        # W = T (V - from_start * K S)
+        v_new, (decayed, from_state) = stored_inverse.product_beside(stage.inverse, errors.astype(dtype), meanwhile)
+        return decayed, from_state, v_new
 
     state, from_state, v_new = idioms.with_accumulators(read, CHUNK, CHUNK)
 
@@ -87,7 +88,7 @@ def _state_step(state: jax.Array, step: Step) -> jax.Array:
 
     errors = idioms.with_accumulators(read, CHUNK).astype(dtype)
     # W = T (V - from_start * K S)
-    v_new, state = idioms.product_beside(errors, transposed(stage.inverse), lambda: _decayed(state, stage))
+    v_new, state = stored_inverse.product_beside(stage.inverse, errors, lambda: _decayed(state, stage))
 
     def write(state: Ref) -> None:
         # S' = across * S + K^T (to_end * beta * W)
@@ -110,8 +111,9 @@ def _gradient_step(d_state: jax.Array, step: Step) -> jax.Array:
         return d_out, _scaled(finished(key_reads, pending=1), stage, Scale.WRITE) + finished(from_outputs)
 
     d_out, d_v_new = idioms.with_accumulators(read, CHUNK, CHUNK)
+    d_v_new = d_v_new.astype(dtype)
     # dV = T^T dW
-    dv, d_state = idioms.product_beside(d_v_new.astype(dtype), stage.inverse, lambda: _decayed(d_state, stage))
+    dv, d_state = stored_inverse.transposed_product_beside(stage.inverse, d_v_new, lambda: _decayed(d_state, stage))
 
     def write(d_state: Ref) -> None:
         # dS = across * dS' + Q^T (scale * from_start * dO) - K^T (from_start * dV)
