@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 WIDTH = 64  # the rows of a wgmma, and the 16-bit columns of one swizzle
 TILE = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # jax 0.12 moved it
 
 
 def block(index: Index, size: int = WIDTH) -> pl.Slice:

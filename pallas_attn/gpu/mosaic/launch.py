@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.core.arrays import round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.sharding import varying_like
+from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.tma import Views
 from pallas_attn.gpu.refs import Ref
 
@@ -50,7 +51,7 @@ def launch(
 
     def body(input_refs: Inputs, output_refs: Outputs, allocated: Buffers) -> None:
         def as_views(wanted: Ref, refs: Ref) -> Ref:
-            return Views(*refs) if isinstance(wanted, plgpu.RefUnion) else refs
+            return Views(*refs) if isinstance(wanted, idioms.RefUnion) else refs
 
         kernel(input_refs, output_refs, jax.tree.map(as_views, buffers, allocated))
 
@@ -89,7 +90,7 @@ def fits(buffers: object) -> bool:
 def _bytes_of(buffers: object) -> int:
     total = 0
     for buffer in jax.tree.leaves(buffers):
-        if isinstance(buffer, plgpu.RefUnion):  # its members share their memory
+        if isinstance(buffer, idioms.RefUnion):  # its members share their memory
             total += max(map(_bytes_of, buffer.refs))
         elif not isinstance(buffer, plgpu.Barrier):  # each buffer starts at a multiple of 1 KiB
             total += round_up(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize, 1024)

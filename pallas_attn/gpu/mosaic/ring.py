@@ -66,7 +66,7 @@ class Ring(NamedTuple, Generic[Slot]):
 def ring_of(slots: Slot, *, copies: int, consumers: int) -> Ring[Slot]:
     """A ring to allocate. A slot is full after `copies` arrivals, and free after `consumers` releases."""
     first = jax.tree.leaves(slots)[0]
-    depth = (first.refs[0] if isinstance(first, plgpu.RefUnion) else first).shape[0]
+    depth = (first.refs[0] if isinstance(first, idioms.RefUnion) else first).shape[0]
     loaded = plgpu.Barrier(num_arrivals=copies, num_barriers=depth)
     released = plgpu.Barrier(num_arrivals=consumers, num_barriers=depth)
     return Ring(slots, loaded, released)

@@ -61,7 +61,7 @@ def buffer_for(tokens: Ref, *shape: int) -> Ref:
     swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     if columns > WIDTH:  # else the tiles follow each other, as the rows of one strip do
         shape = *leading, rows // _TILE_ROWS, columns // WIDTH, _TILE_ROWS, WIDTH
-    return plgpu.RefUnion(tiles, plgpu.SMEM(shape, tokens.dtype, transforms=(swizzle,)))
+    return idioms.RefUnion(tiles, plgpu.SMEM(shape, tokens.dtype, transforms=(swizzle,)))
 
 
 @dataclasses.dataclass(frozen=True)
