@@ -13,8 +13,10 @@ import pallas_attn as pa
 from pallas_attn.testing import properties, trials
 from pallas_attn.testing.problems import Problem
 from tests.delta.problems import problem as delta_problem
+from tests.delta.problems import with_channel_gates
 from tests.linear.problems import NORMALISED
 from tests.linear.problems import problem as linear_problem
+from tests.softmax.problems import in_pages
 from tests.softmax.problems import problem as softmax_problem
 from tests.support.running import Draw, ids_from
 
@@ -34,17 +36,29 @@ def linear():
     yield Problem(pa.linear_attention, linear_problem(1601), {}, {})  # split across SMs
 
 
+def channels():
+    options = {"return_state": True, "max_segments": 2}
+    arrays = with_channel_gates(delta_problem(131, **SIZES, states=(2,)))
+    yield Problem(pa.gated_delta_rule, arrays, IDS, options | {"qk_l2norm": True})
+    yield Problem(pa.linear_attention, with_channel_gates(linear_problem(131, **SIZES)), {}, {})
+
+
 def softmax():
     lengths, biased = {"kv_lengths": np.int32([10**6, -5])}, {"bias": Draw().normal(1, 3, 70, 131)}
     yield Problem(pa.flash_attention, softmax_problem(131, **SIZES), IDS | lengths, {"causal": True})
     yield Problem(pa.flash_attention, softmax_problem(1, 1001, **SIZES), lengths, {})
     yield Problem(pa.flash_attention, softmax_problem(70, 131, **SIZES) | biased, {}, {})
+    arrays = in_pages(softmax_problem(2, 288, **SIZES), np.int32([283, 70]), page_size=48)
+    pages = {name: arrays.pop(name) for name in ("page_table", "kv_lengths")}
+    yield Problem(pa.flash_attention, arrays, pages, {"causal": True})
 
 
 def others():
     draw, tokens = Draw(), delta_problem(131, **SIZES | {"heads": 1})
     arrays = delta_problem(3, **SIZES | {"batch": 4}) | {"state": draw.normal(3, 3, 40, 72)}
-    yield Problem(pa.gated_delta_rule_step, arrays, {"slots": np.int32([2, 3, -1, 10**9])}, {})
+    slots = np.int32([2, 3, -1, 10**9])
+    yield Problem(pa.gated_delta_rule_step, arrays, {"slots": slots}, {})
+    yield Problem(pa.gated_delta_rule_step, arrays, {"slots": slots, "commit": np.int32([1, 10**9, -1, 0])}, {})
     arrays = {"k": tokens["k"], "w": tokens["q"], "u": tokens["v"], "g": tokens["g"]}
     yield Problem(pa.gated_delta_states, arrays, {}, {"chunk_size": 50})
     yield Problem(pa.causal_conv1d, {"x": draw.normal(2, 131, 37), "weight": draw.normal(3, 37)}, IDS, {})
@@ -67,11 +81,11 @@ def run_kernels(group, implementation):
     ("group", "implementation"),
     [
         ("others", "triton"),
-        *((group, name) for group in ("delta", "linear", "softmax") for name in ("triton", "mosaic")),
+        *((group, name) for group in ("delta", "linear", "channels", "softmax") for name in ("triton", "mosaic")),
     ],
 )
 def test_the_sanitizer_finds_nothing(tool, group, implementation):
-    ours = [f"--kernel-name=kns={prefix}_" for prefix in ("delta", "linear", "softmax", "conv")]
+    ours = [f"--kernel-name=kns={prefix}_" for prefix in ("delta", "linear", "channels", "softmax", "conv")]
     sanitizer = [
         "compute-sanitizer",
         f"--tool={tool}",

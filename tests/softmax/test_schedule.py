@@ -6,10 +6,10 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.softmax.mask import Band, Geometry
-from pallas_attn.softmax.mosaic import schedule
+from pallas_attn.softmax.mosaic import backward, schedule
 from pallas_attn.softmax.work import Side, Work
 from tests.softmax.problems import problem, shapes
-from tests.support.running import Draw, on, over, widened
+from tests.support.running import Draw, assert_matches, on, over, widened
 
 pytestmark = pytest.mark.mosaic
 
@@ -52,3 +52,16 @@ def test_two_blocks_take_all_jobs(implementation, monkeypatch):
 def test_many_ragged_jobs_of_which_some_see_nothing(implementation, key_dim, value_dim):
     inputs = problem(1001, 700, batch=3, heads=24, key_heads=4, key_dim=key_dim, value_dim=value_dim)
     assert_forward_matches(implementation, inputs | {"sinks": Draw().normal(24)}, causal=True, window=300)
+
+
+@over("mosaic")
+@pytest.mark.parametrize(
+    ("key_dim", "dtype"),
+    [(24, "float16"), *(pytest.param(dim, "bfloat16", marks=pytest.mark.gpu) for dim in (128, 256))],
+)
+def test_the_query_heads_of_a_group_are_shared_among_blocks(implementation, key_dim, dtype, monkeypatch):
+    asked = []
+    monkeypatch.setattr(backward, "_count_parts", lambda work, rows, cores: asked.append(work.group) or 2)
+    inputs = problem(70, 75, heads=8, key_heads=2, key_dim=key_dim, dtype=dtype)
+    assert_matches(implementation, pa.flash_attention, inputs, causal=True, kv_lengths=np.int32([73]))
+    assert set(asked) == {4}
