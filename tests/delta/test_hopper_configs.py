@@ -8,7 +8,7 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.core import dispatch
 from tests.delta.problems import problem
-from tests.support.running import ON_GPU, assert_matches, ids_from
+from tests.support.running import HARD_GATES, ON_GPU, assert_matches, assert_rates_match, ids_from, with_hard_gates
 
 pytestmark = pytest.mark.mosaic
 
@@ -37,7 +37,23 @@ def test_a_split_sequence(monkeypatch, parts, packed):
     assert counted
 
 
-def test_documents_with_their_own_states_start_between_checkpoints():
-    ids = ids_from([(1, 70), (2, 130), (3, 5)])  # at chunks 0, 2 and 5, with a checkpoint due at 4
-    inputs = problem(205, states=(4,))
+@pytest.fixture(params=[4, 8])
+def interval(request, monkeypatch):
+    """Sets the chunks between checkpoints. A test's length must depend on it, so that no two cases share a trace."""
+    checkpoints = pytest.importorskip("pallas_attn.delta.mosaic.checkpoints", exc_type=ImportError)
+    asked = []
+    monkeypatch.setattr(checkpoints, "choose_interval", lambda *_: asked.append(True) or request.param)
+    yield request.param
+    assert asked
+
+
+@pytest.mark.gpu
+def test_the_rates_gradient_from_rebuilt_states(interval):
+    inputs = problem(500 * interval, heads=HARD_GATES, key_dim=64, value_dim=64)
+    assert_rates_match("mosaic", pa.gated_delta_rule, with_hard_gates(inputs))
+
+
+def test_documents_with_their_own_states_start_between_checkpoints(interval):
+    ids = ids_from([(1, 70), (2, 64 * interval - 126), (3, 5)])  # a checkpoint is due in the second one's last chunk
+    inputs = problem(ids.shape[1], states=(4,))
     assert_matches("mosaic", pa.gated_delta_rule, inputs, segment_ids=ids, max_segments=4, return_state=True)

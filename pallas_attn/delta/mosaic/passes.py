@@ -65,6 +65,11 @@ def _rounded_states(arrays: Stage, shape: Shape, count: int) -> jax.ShapeDtypeSt
     return jax.ShapeDtypeStruct((shape.batch, shape.heads, count, shape.value_dim, arrays.key_dim), arrays.k.dtype)
 
 
+def _checkpoint_interval(solved: solve.Solved, options: Options) -> int:
+    batch, heads, chunks = solved.log_across.shape
+    return checkpoints.choose_interval(batch, heads, chunks, options.backend.device.cores)
+
+
 def _forward(
     inputs: Inputs, layout: Layout, options: Options, *, is_differentiated: bool = True
 ) -> tuple[Outputs, _Saved]:
@@ -81,10 +86,11 @@ def _forward(
         initial = parts.starts(steps.states("delta_offsets"), arrays._replace(q=None), maps, initial)
 
     wanted = Results(tiles=shape_of(v))
+    interval = _checkpoint_interval(solved, options)
     if is_differentiated:
-        count = checkpoints.count(solved.log_across.shape[2], layout.documents)
+        count = checkpoints.count(solved.log_across.shape[2], interval, layout.documents)
         wanted = wanted._replace(v_new=shape_of(v), checkpoints=_rounded_states(arrays, shape, count))
-    scan = steps.outputs(options)._replace(spans_are_documents=limits is not None)
+    scan = steps.outputs(options)._replace(checkpoint_interval=interval, spans_are_documents=limits is not None)
     results, final = scan_from(scan, shape, arrays, limits, wanted, initial, backend, final=options.return_state)
     if parts is not None and final is not None:
         final = final[:, -1:]
@@ -126,7 +132,7 @@ def _backward(inputs: Inputs, layout: Layout, saved: _Saved, cotangents: Outputs
         saved.checkpoints,
         checkpoints.document_of_each_chunk(layout.documents, chunks),
     )
-    found = gradients.gradients(operands, options)
+    found = gradients.gradients(operands, _checkpoint_interval(saved.solved, options), options)
     time = cotangent.shape[1]
     return Inputs(
         q=tma.result(found.dq, like=inputs.q),

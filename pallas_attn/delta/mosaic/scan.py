@@ -65,6 +65,7 @@ class Scan(NamedTuple):
     step: Callable[[jax.Array, "Step"], jax.Array]  # the next state
     scores: Callable[[Stage], jax.Array] | None = None  # P
     reverse: bool = False
+    checkpoint_interval: int = 1  # chunks
     spans_are_documents: bool = False  # and not parts of one, which need no checkpoints of their own
 
 
@@ -125,10 +126,11 @@ class Step:
     def _checkpoint(self, rounded: jax.Array, columns: pl.Slice) -> None:
         job = self._job
         chunk = job.chunk(self._index)
-        is_due = lax.rem(chunk, checkpoints.INTERVAL) == 0
+        interval = self._scan.checkpoint_interval
+        is_due = lax.rem(chunk, interval) == 0
         if self._scan.spans_are_documents:
             is_due |= self._index == 0
-        index = checkpoints.index_of(chunk, job.span if self._scan.spans_are_documents else 0)
+        index = checkpoints.index_of(chunk, interval, job.span if self._scan.spans_are_documents else 0)
         destination = self._results.checkpoints.at[job.row, job.head, index]
         pl.when(is_due)(lambda: self._store_state(destination, rounded, columns))
 

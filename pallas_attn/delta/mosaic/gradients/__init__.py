@@ -87,7 +87,7 @@ def key_columns(key_dim: int) -> int:
     return 2 * WIDTH if key_dim % (2 * WIDTH) == 0 else WIDTH
 
 
-def gradients(arrays: Arrays, options: Options) -> Gradients:
+def gradients(arrays: Arrays, checkpoint_interval: int, options: Options) -> Gradients:
     """dg and dbeta come in whole chunks."""
     k = arrays.head.k
     batch, time, key_heads, _ = k.shape
@@ -97,7 +97,15 @@ def gradients(arrays: Arrays, options: Options) -> Gradients:
     members = max(count for count in range(1, most + 1) if heads // key_heads % count == 0)
     columns = key_columns(key_dim)
     schedule = Schedule(
-        options, batch, chunks, heads // members, members, key_dim // columns, columns, slices=value_dim // WIDTH
+        options,
+        batch,
+        chunks,
+        interval=checkpoint_interval,
+        groups=heads // members,
+        members=members,
+        key_blocks=key_dim // columns,
+        key_columns=columns,
+        slices=value_dim // WIDTH,
     )
     tokens = jax.ShapeDtypeStruct((batch, time, schedule.groups, k.shape[3]), k.dtype)
     gates = jax.ShapeDtypeStruct((schedule.key_blocks, batch, chunks * CHUNK, heads), jnp.float32)

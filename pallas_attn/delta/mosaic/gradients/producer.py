@@ -13,9 +13,9 @@ from pallas_attn.gpu.mosaic.idioms import WIDTH, block
 from pallas_attn.gpu.refs import Ref
 
 
-def _checkpoint(arrays: Arrays, job: Job) -> Ref:
+def _checkpoint(schedule: Schedule, arrays: Arrays, job: Job) -> Ref:
     document = 0 if arrays.documents is None else arrays.documents[job.row, job.chunk]
-    return arrays.checkpoints.at[job.row, job.head, checkpoints.index_of(job.chunk, document)]
+    return arrays.checkpoints.at[job.row, job.head, checkpoints.index_of(job.chunk, schedule.interval, document)]
 
 
 def _load_slice(schedule: Schedule, arrays: Arrays, buffers: Buffers, job: Job, index: int) -> None:
@@ -28,7 +28,7 @@ def _load_slice(schedule: Schedule, arrays: Arrays, buffers: Buffers, job: Job, 
 
     @pl.when(schedule.has_checkpoint(arrays.documents, job.row, job.chunk))
     def _() -> None:
-        checkpoint = _checkpoint(arrays, job).at[block(index), keys]
+        checkpoint = _checkpoint(schedule, arrays, job).at[block(index), keys]
         plgpu.copy_gmem_to_smem(checkpoint, buffers.state.at[index], buffers.state_ready.at[index])
 
     slices = arrays.slices

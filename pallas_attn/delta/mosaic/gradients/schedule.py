@@ -9,7 +9,6 @@ from jax import lax
 
 from pallas_attn.core.arrays import ceil_div, unravel
 from pallas_attn.delta.algebra import Options
-from pallas_attn.delta.mosaic.checkpoints import INTERVAL
 from pallas_attn.gpu.mosaic.launch import share_of
 from pallas_attn.gpu.mosaic.ring import Ring
 from pallas_attn.gpu.refs import Ref
@@ -94,6 +93,7 @@ class Schedule:
     options: Options
     batch: int
     chunks: int
+    interval: int  # the chunks from one checkpoint to the next
     groups: int
     members: int
     key_blocks: int
@@ -106,7 +106,7 @@ class Schedule:
 
     @property
     def _intervals(self) -> int:
-        return ceil_div(self.chunks, INTERVAL)
+        return ceil_div(self.chunks, self.interval)
 
     @property
     def workers(self) -> int:
@@ -120,24 +120,25 @@ class Schedule:
         return share_of(intervals * self._sequences, self._worker(), self.workers)
 
     def steps(self) -> jax.Array:
-        whole = self._items(self.chunks // INTERVAL)
-        return whole * INTERVAL + (self._items(self._intervals) - whole) * (self.chunks % INTERVAL)
+        whole = self._items(self.chunks // self.interval)
+        return whole * self.interval + (self._items(self._intervals) - whole) * (self.chunks % self.interval)
 
     def job(self, step: jax.Array) -> Job:
-        turn, offset = lax.div(step, INTERVAL), lax.rem(step, INTERVAL)
-        if short := self.chunks % INTERVAL:
-            whole = self._items(self.chunks // INTERVAL)
-            beyond = step - whole * INTERVAL
+        turn, offset = lax.div(step, self.interval), lax.rem(step, self.interval)
+        if short := self.chunks % self.interval:
+            whole = self._items(self.chunks // self.interval)
+            beyond = step - whole * self.interval
             turn = jnp.where(beyond < 0, turn, whole + lax.div(beyond, short))
             offset = jnp.where(beyond < 0, offset, lax.rem(beyond, short))
         item = self._worker() + turn * self.workers
-        interval, row, group, key_block = unravel(item, self._intervals, self.batch, self.groups, self.key_blocks)
+        interval_index, row, group, key_block = unravel(item, self._intervals, self.batch, self.groups, self.key_blocks)
         member = lax.rem(lax.axis_index("block"), self.members)
-        return Job(step, row, interval * INTERVAL + offset, group, member, key_block, group * self.members + member)
+        chunk = interval_index * self.interval + offset
+        return Job(step, row, chunk, group, member, key_block, group * self.members + member)
 
     def has_checkpoint(self, documents: Ref | None, row: jax.Array, chunk: jax.Array) -> jax.Array:
         """Whether a chunk's state is loaded, and not rebuilt. The one past the end needs none rebuilt either."""
-        is_loaded = (lax.rem(chunk, INTERVAL) == 0) | (chunk == self.chunks)
+        is_loaded = (lax.rem(chunk, self.interval) == 0) | (chunk == self.chunks)
         if documents is None:
             return is_loaded
         before, own = jnp.maximum(chunk - 1, 0), jnp.minimum(chunk, self.chunks - 1)
