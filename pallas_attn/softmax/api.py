@@ -126,7 +126,7 @@ def flash_attention(
       implementation: "cudnn", "mosaic", "triton", "xla" or "reference". None takes the fastest that can run here,
         by a rule on the shape. That may be another when the call is differentiated, and `explain` names both.
       interpret: runs the named kernels in Pallas's CPU interpreter.
-      precision: for float32 inputs, as in `gated_delta_rule`.
+      precision: for float32 inputs, as in `gated_delta_rule`. Six bfloat16 products may stand for the three.
 
     Returns:
       The output, `[batch, queries, heads, V]` in v's dtype, or `(output, lse)`.
