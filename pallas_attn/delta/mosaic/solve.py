@@ -17,15 +17,16 @@ from jax.typing import DTypeLike
 from pallas_attn.chunked.decay import FLOOR
 from pallas_attn.chunked.mosaic import inverse
 from pallas_attn.chunked.mosaic.decay import Decay, Packing, hidden_as_zero, summed_log2
+from pallas_attn.chunked.mosaic.worker import Worker
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
-from pallas_attn.core.arrays import ceil_div, resize, round_up, unravel
+from pallas_attn.core.arrays import ceil_div, resize, round_up
 from pallas_attn.delta.algebra import Options
 from pallas_attn.delta.mosaic import stored_inverse
 from pallas_attn.delta.mosaic.chunk_scales import Scale, count_scales
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, transposed
-from pallas_attn.gpu.mosaic.launch import fits, launch, share_of
+from pallas_attn.gpu.mosaic.launch import fits, launch
 from pallas_attn.gpu.refs import Ref
 
 MOST_WARPGROUPS = 4
@@ -122,20 +123,12 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
     batch, heads, chunks = results.log_across.shape
     warpgroups = all_buffers.scales.shape[0]
     warpgroup = lax.axis_index("warpgroup")
-    worker = warpgroup * blocks + lax.axis_index("block")
-    workers = blocks * warpgroups
-    steps = share_of(batch * chunks * heads, worker, workers)
-
-    def place_of(step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The row, the chunk and the head. The first chunks come last, so that the scan finds them in L2."""
-        item = jnp.maximum(batch * chunks * heads - 1 - (worker + step * workers), 0)
-        chunk, row, head = unravel(item, chunks, batch, heads)
-        return row, chunk, head
+    worker = Worker(batch, heads, chunks, blocks, warpgroups)
 
     def load_tokens(step: jax.Array, buffers: _Buffers) -> None:
-        @pl.when(step < steps)
+        @pl.when(step < worker.steps)
         def _() -> None:
-            row, chunk, head = place_of(step)
+            row, chunk, head = worker.place_of(step)
             key_head = lax.div(head, heads // arrays.k.shape[2])
             if options.l2norm:
                 tma.Tile(arrays.q, row, chunk * CHUNK, key_head).load(buffers.operands.q, buffers.loaded)
@@ -145,7 +138,7 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
 
     def load_gates(step: jax.Array) -> list[jax.Array]:
         """One head's gates lie too far apart for TMA, and pass through registers."""
-        row, chunk, head = place_of(step)
+        row, chunk, head = worker.place_of(step)
         return [load_vector(gate.at[row, block(chunk), head]) for gate in (arrays.g, arrays.beta)]
 
     def store_gates(gates: list[jax.Array], buffers: _Buffers) -> None:
@@ -159,10 +152,10 @@ def _kernel(options: Options, blocks: int, arrays: Operands, results: Solved, al
     store_gates(load_gates(jnp.int32(0)), first)
     plgpu.commit_smem()
 
-    @pl.loop(0, steps)
+    @pl.loop(0, worker.steps)
     def _(step: jax.Array) -> None:
         buffers = idioms.select_buffers(all_buffers, warpgroup)
-        row, chunk, head = place_of(step)
+        row, chunk, head = worker.place_of(step)
         plgpu.barrier_wait(buffers.loaded)
         lower, across = _lower_triangle(options, tma.tiled(buffers.operands), buffers.scales)
         results.log_across[row, head, chunk] = jnp.log(across)

@@ -22,13 +22,14 @@ from pallas_attn.chunked.levels import Level, level_count
 from pallas_attn.chunked.mosaic import inverse
 from pallas_attn.chunked.mosaic.channels.solved import LIFT, Scale, Solved
 from pallas_attn.chunked.mosaic.decay import Packing
+from pallas_attn.chunked.mosaic.worker import Worker
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
-from pallas_attn.core.arrays import LOG2_E, unravel
+from pallas_attn.core.arrays import LOG2_E
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, spread, transposed, triangle
-from pallas_attn.gpu.mosaic.launch import launch, share_of
+from pallas_attn.gpu.mosaic.launch import launch
 from pallas_attn.gpu.refs import Ref
 
 _WARPGROUPS = 2  # a third would leave too few registers to hold q and k
@@ -235,32 +236,24 @@ def _kernel(settings: Settings, blocks: int, arrays: Operands, results: Solved, 
     batch, heads, chunks = results.scores.shape[:3]
     is_delta = arrays.beta is not None
     warpgroup = lax.axis_index("warpgroup")
-    worker = warpgroup * blocks + lax.axis_index("block")
-    workers = blocks * _WARPGROUPS
-    steps = share_of(batch * chunks * heads, worker, workers)
-
-    def place_of(step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The row, the chunk and the head. The first chunks come last, so that the scan finds them in L2."""
-        item = jnp.maximum(batch * chunks * heads - 1 - (worker + step * workers), 0)
-        chunk, row, head = unravel(item, chunks, batch, heads)
-        return row, chunk, head
+    worker = Worker(batch, heads, chunks, blocks, _WARPGROUPS)
 
     def load_tokens(step: jax.Array, buffers: _Buffers) -> None:
-        @pl.when(step < steps)
+        @pl.when(step < worker.steps)
         def _() -> None:
-            row, chunk, head = place_of(step)
+            row, chunk, head = worker.place_of(step)
             for array, buffer in (arrays.q, buffers.q), (arrays.k, buffers.k):
                 shared_head = lax.div(head, heads // array.shape[2])
                 tma.Tile(array, row, chunk * CHUNK, shared_head).load(buffer, buffers.loaded)
 
     first = idioms.select_buffers(all_buffers, warpgroup)
     load_tokens(jnp.int32(0), first)
-    _store_gates(_load_gates(arrays, heads, *place_of(jnp.int32(0))), first)
+    _store_gates(_load_gates(arrays, heads, *worker.place_of(jnp.int32(0))), first)
 
-    @pl.loop(0, steps)
+    @pl.loop(0, worker.steps)
     def _(step: jax.Array) -> None:
         buffers = idioms.select_buffers(all_buffers, warpgroup)
-        row, chunk, head = place_of(step)
+        row, chunk, head = worker.place_of(step)
         solved: Solved = jax.tree.map(lambda ref: ref.at[row, head, chunk], results, is_leaf=idioms.is_ref)
         plgpu.barrier_wait(buffers.loaded)
         load_rows = functools.partial(_load_rows, l2norm=settings.l2norm, is_packed=arrays.packing is not None)
@@ -284,7 +277,7 @@ def _kernel(settings: Settings, blocks: int, arrays: Operands, results: Solved, 
         scores = jnp.where(triangle(operator.le), pairs * per_column(buffers.column_weights.at[0]) * spread(beta), 0.0)
         _send(buffers.staging, [(scores, solved.scores)])
 
-        next_gates = _load_gates(arrays, heads, *place_of(step + 1))
+        next_gates = _load_gates(arrays, heads, *worker.place_of(step + 1))
         if is_delta:
             _send(buffers.staging, [(_inverse(pairs, buffers), solved.inverse)])
         _store_gates(next_gates, buffers)
