@@ -1,6 +1,8 @@
 """The configs that the Mosaic kernels pick only for many heads, or for long sequences with few."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -37,23 +39,25 @@ def test_a_split_sequence(monkeypatch, parts, packed):
     assert counted
 
 
-@pytest.fixture(params=[4, 8])
-def interval(request, monkeypatch):
-    """Sets the chunks between checkpoints. A test's length must depend on it, so that no two cases share a trace."""
-    checkpoints = pytest.importorskip("pallas_attn.delta.mosaic.checkpoints", exc_type=ImportError)
-    asked = []
-    monkeypatch.setattr(checkpoints, "choose_interval", lambda *_: asked.append(True) or request.param)
-    yield request.param
-    assert asked
+@contextlib.contextmanager
+def checkpoints_every(interval):
+    """A test's length must depend on the interval, so that no two cases share a trace."""
+    with mock.patch("pallas_attn.delta.mosaic.checkpoints.choose_interval", return_value=interval) as choose:
+        yield
+    choose.assert_called()
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("interval", [4, 8])
 def test_the_rates_gradient_from_rebuilt_states(interval):
     inputs = problem(500 * interval, heads=HARD_GATES, key_dim=64, value_dim=64)
-    assert_rates_match("mosaic", pa.gated_delta_rule, with_hard_gates(inputs))
+    with checkpoints_every(interval):
+        assert_rates_match("mosaic", pa.gated_delta_rule, with_hard_gates(inputs))
 
 
+@pytest.mark.parametrize("interval", [4, 8])
 def test_documents_with_their_own_states_start_between_checkpoints(interval):
     ids = ids_from([(1, 70), (2, 64 * interval - 126), (3, 5)])  # a checkpoint is due in the second one's last chunk
     inputs = problem(ids.shape[1], states=(4,))
-    assert_matches("mosaic", pa.gated_delta_rule, inputs, segment_ids=ids, max_segments=4, return_state=True)
+    with checkpoints_every(interval):
+        assert_matches("mosaic", pa.gated_delta_rule, inputs, segment_ids=ids, max_segments=4, return_state=True)
