@@ -53,13 +53,16 @@ def _output_step(state: jax.Array, step: Step) -> jax.Array:
         # K S and Q S
         step.read_state(state, (key_reads, stage.k), (query_reads, stage.q))
         errors = _values(stage) - _scaled(finished(key_reads, pending=1), stage, Scale.READ_KEY)
+        errors = errors.astype(dtype)
+        if state.shape[1] > 192:  # it leaves too few registers to run Q S and the product with T at once
+            plgpu.wgmma_wait(0)
 
         def meanwhile() -> tuple[jax.Array, jax.Array]:
             from_state = _scaled(finished(query_reads, pending=stored_inverse.PRODUCTS), stage, Scale.READ_QUERY)
             return _decayed(state, stage), from_state
 
         # W = T (V - from_start * K S)
-        v_new, (decayed, from_state) = stored_inverse.product_beside(stage.inverse, errors.astype(dtype), meanwhile)
+        v_new, (decayed, from_state) = stored_inverse.product_beside(stage.inverse, errors, meanwhile)
         return decayed, from_state, v_new
 
     state, from_state, v_new = idioms.with_accumulators(read, CHUNK, CHUNK)
