@@ -92,7 +92,8 @@ def _training(problem: Problem) -> tuple[Callable[[], object], int]:
     """A compiled forward and backward pass, and the bytes of its temporaries."""
     arrays = jax.device_put(problem.arrays)
     cotangents = jax.tree.map(jnp.ones_like, jax.eval_shape(problem.call, arrays, {}))
-    compiled = with_gradients(problem).lower(arrays, {}, cotangents).compile()
+    # The autotuner could choose products with other temporaries at each length, which would look like growth.
+    compiled = with_gradients(problem).lower(arrays, {}, cotangents).compile({"xla_gpu_autotune_level": 0})
     memory = compiled.memory_analysis()
     assert memory is not None
     return lambda: compiled(arrays, {}, cotangents), memory.temp_size_in_bytes
