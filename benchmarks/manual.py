@@ -198,24 +198,6 @@ def _kernels(results: Results) -> str:
     return _markdown(["case", "shape", "the kernels of a training step"], rows)
 
 
-def _not_timed(results: Results) -> list[list[str]]:
-    """The peers' times from other runs, for the cases on which this run lacks them."""
-    others = json.loads((RESULTS / "other_runs.json").read_text())
-    return [
-        [label, case["shape"], PEER_NAMES[name], " / ".join(map(str, times))]
-        for label, case in _cases(results).items()
-        for name, times in others.get(label, {}).items()
-        if name not in _peers(case)
-    ]
-
-
-def _other_runs(results: Results) -> str:
-    if not (rows := _not_timed(results)):
-        return ""
-    text = "These times are from other runs on an H100, by the same method, so no speed-up above counts them."
-    return f"## Peers that this run lacks\n\n{text}\n\n{_markdown(['case', 'shape', 'peer', 'its time'], rows)}"
-
-
 def _run(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     failed = [
@@ -224,19 +206,14 @@ def _run(results: Results) -> str:
         for name in case["contenders"]
         if name not in _timed(case)
     ]
-    runs = "one run" if results.get("runs", 1) == 1 else f"{results['runs']} runs, each case from one,"
-    text = f"The tables and charts are from {runs} on one {results['card']}, with\n{versions}."
+    text = f"The tables and charts are from one run on one {results['card']}, with\n{versions}."
     return text + (f"\nThese failed, and have no time: {', '.join(failed)}." if failed else "")
 
 
 def _chart_with_its_text(results: Results) -> str:
     """The alternative text has the chart's figures, for whoever cannot see it."""
     rows = [f"{title}: {' / '.join(bar.text for bar in row.values())}" for title, row in _headlines(results).items()]
-    text = f"![Speed-ups, forward / forward + backward. {'. '.join(rows)}](benchmarks/results/headlines.png)"
-    if missing := dict.fromkeys(peer for label, _, peer, _ in _not_timed(results) if label in HEADLINES):
-        place = "[other runs](docs/benchmarks.md#peers-that-this-run-lacks)"
-        text += f"\n\nSome times of {', '.join(missing)} are from {place}, and the chart does not count them."
-    return text
+    return f"![Speed-ups, forward / forward + backward. {'. '.join(rows)}](benchmarks/results/headlines.png)"
 
 
 def rewritten(page: str, results: Results) -> str:
@@ -246,7 +223,6 @@ def rewritten(page: str, results: Results) -> str:
         "implementations": _named_implementations(results),
         "wall clock": _wall_clock(results),
         "kernels": _kernels(results),
-        "other runs": _other_runs(results),
     }
 
     def replacement(match: re.Match[str]) -> str:
