@@ -3,11 +3,15 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
-from pallas_attn.testing import problems, properties, report, sizes, trials
-from tests.support.running import over
+import pallas_attn as pa
+from pallas_attn import linear_attention
+from pallas_attn.testing import errors, problems, properties, report, sizes, trials
+from pallas_attn.testing.draws import Sizes
+from tests.support.running import Draw, over
 
 QUICK = {(op, name): None for op, name in trials.KINDS if op in ("delta", "linear", "softmax") or name == "matches"}
 
@@ -29,6 +33,32 @@ def test_each_property_notices_a_leak_from_the_future(name):
     problem.layout["segment_ids"][:] = 1 + np.arange(draw.sizes.time) // 5
     with pytest.raises(AssertionError):
         properties.PROPERTIES[name](trials.implementations_for(problem)[-1]._replace(op=leaky), draw)
+
+
+@pytest.mark.parametrize("rate", [0.02, 20])
+def test_a_tenth_too_much_in_one_channels_dg_is_noticed(rate, monkeypatch):
+    """The other channels have gates of 0, whose dg is large enough to hide that one in the RMS error."""
+
+    def faulty(g, implementation, **arguments):
+        if implementation != "reference":
+            g = g.at[..., 0].add(0.1 * (g - jax.lax.stop_gradient(g))[..., 0])
+        return linear_attention(g=g, implementation="reference", **arguments)
+
+    draw = problems.CallDraw(0, large=False, dtype="bfloat16")
+    tokens = draw.attention_tokens(Sizes(time=40, key_dim=128, value_dim=8))
+    g = np.zeros(tokens["k"].shape, np.float32)
+    g[..., 0] = draw.gates(1, 40, 1, rate=rate)
+    monkeypatch.setattr(pa, "linear_attention", faulty)
+    with pytest.raises(AssertionError, match=r"sum\(g dg\) over 512 tokens is off by 1.0"):
+        properties.matches(problems.Problem(faulty, tokens | {"g": g}, {}, {"implementation": "xla"}), draw)
+
+
+def test_small_errors_that_add_up_over_a_heads_channels_are_noticed():
+    g = np.full((1, 8, 1, 64), -1.0)
+    want = Draw().normal(*g.shape)
+    of_channels = errors.rate_sums(g[:, :, 0], want[:, :, 0] + 0.005, want[:, :, 0])
+    assert errors.worst_rate_error([of_channels]) < errors.RATE_LIMIT
+    assert errors.worst_rate_error([errors.rate_sums(g, want + 0.005, want)]) > errors.RATE_LIMIT
 
 
 def test_the_report_names_a_failure(capsys, monkeypatch):

@@ -1,5 +1,6 @@
 """Measures how far a result is from a more precise one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -36,22 +37,42 @@ def measure(got: ArrayLike, want: ArrayLike) -> Error:
     return Error(rms=float(np.sqrt(np.mean(distance**2))) / typical, worst_row=float(np.max(rows)), where=where)
 
 
-def rate_error(g: ArrayLike, got: ArrayLike, want: ArrayLike) -> float:
-    """The worst error of `sum(g dg)`, which trains a decay's rate, over any head's windows of tokens.
+class RateSums(NamedTuple):
+    """`sum(g dg)`, which trains a decay's rate. Each field has a row for each window of tokens in a batch."""
 
-    Terms of both signs may sum to nearly 0 by chance. So a window is measured against the largest of its own sum, the
-    RMS of its head's sums, and the norm of its terms.
-    """
-    g, got, want = (np.asarray(array).astype(np.float64) for array in (g, got, want))
+    got: np.ndarray
+    want: np.ndarray
+    term_norms: np.ndarray  # of the terms that `want` sums
+
+
+def rate_sums(g: ArrayLike, got: ArrayLike, want: ArrayLike) -> RateSums:
+    """From two dg. There is a column for each head, and with channel gates one for each of its channels as well."""
+    g = np.asarray(g).astype(np.float64)
     g = np.where(np.isfinite(g), g, 0)  # the gradient of -inf is 0
 
-    def by_window(terms: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(terms, np.arange(0, terms.shape[1], RATE_WINDOW), axis=1)
+    def terms_of(dg: ArrayLike) -> np.ndarray:
+        terms = g * np.asarray(dg)
+        has_channels = terms.ndim == 4
+        return np.concatenate([terms, terms.sum(3, keepdims=True)], 3) if has_channels else terms
 
-    sums = by_window(g * want)
-    typical = np.sqrt(np.mean(sums**2, axis=(0, 1), keepdims=True))
-    size = np.maximum(np.maximum(np.abs(sums), typical), np.sqrt(by_window((g * want) ** 2)))
-    return float(np.max(np.abs(by_window(g * got) - sums) / np.maximum(size, 1e-150)))
+    def by_window(terms: np.ndarray) -> np.ndarray:
+        windows = np.split(terms, range(RATE_WINDOW, terms.shape[1], RATE_WINDOW), axis=1)
+        return np.concatenate([window.sum(1) for window in windows])
+
+    wanted_terms = terms_of(want)
+    return RateSums(by_window(terms_of(got)), by_window(wanted_terms), np.sqrt(by_window(wanted_terms**2)))
+
+
+def worst_rate_error(samples: Sequence[RateSums]) -> float:
+    """Over any window of any of the samples, which come from one call under different cotangents.
+
+    Terms of both signs may sum to nearly 0 by chance. So a window is measured against the largest of its own sum, the
+    RMS of its column's sums, and the norm of its terms.
+    """
+    got, want, term_norms = (np.concatenate(field) for field in zip(*samples, strict=True))
+    typical = np.sqrt(np.mean(want**2, axis=0))
+    size = np.maximum(np.maximum(np.abs(want), typical), term_norms)
+    return float(np.max(np.abs(got - want) / np.maximum(size, 1e-150)))
 
 
 def mismatch(got: ArrayLike, want: ArrayLike, limit: float) -> str | None:

@@ -1,23 +1,27 @@
 """What must hold for any call. Each function raises `AssertionError` if it does not."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 import pallas_attn
 from pallas_attn.core.arrays import Tree
 from pallas_attn.testing import assert_close
-from pallas_attn.testing.errors import RATE_LIMIT, RATE_WINDOW, limit_for, rate_error
+from pallas_attn.testing.errors import RATE_LIMIT, RATE_WINDOW, RateSums, limit_for, rate_sums, worst_rate_error
 from pallas_attn.testing.problems import TOKENS, CallDraw, Keywords, Problem, Results
 
 Outputs = TypeVar("Outputs")
+_OfCotangents = Callable[[Results], tuple[Results, Keywords]]  # to the results and the gradients
 
 REPEATS = 20
+# Among the thousands of channels in a call, some have a few sums that all lie near 0 by chance. The RMS of this many is
+# a steady measure of their size.
+_RATE_WINDOWS = 32
 _NEARLY_LARGEST_FLOAT16 = 60000
 
 
@@ -52,17 +56,24 @@ def with_gradients(problem: Problem) -> jax.stages.Wrapped:
     return jax.jit(run)
 
 
+def _cotangents_like(results: Results, random: np.random.Generator) -> Results:
+    return jax.tree.map(lambda x: random.standard_normal(x.shape, np.float32).astype(jnp.bfloat16), results)
+
+
 def arguments_of(problem: Problem, random: np.random.Generator) -> Arguments:
     """On the device, with cotangents that every dtype holds exactly."""
     results = jax.eval_shape(problem.call, problem.arrays, problem.layout)
-    cotangents = jax.tree.map(lambda x: random.standard_normal(x.shape, np.float32).astype(jnp.bfloat16), results)
-    return jax.device_put(Arguments(problem.arrays, problem.layout, cotangents))
+    return jax.device_put(Arguments(problem.arrays, problem.layout, _cotangents_like(results, random)))
+
+
+def _reference_for(problem: Problem, arguments: Arguments) -> _OfCotangents:
+    reference = problem._replace(options=problem.options | {"implementation": "reference", "interpret": False})
+    widened = jax.tree.map(lambda x: x.astype(jnp.float32), arguments.arrays)
+    return functools.partial(with_gradients(reference), widened, arguments.layout)
 
 
 def reference_results(problem: Problem, arguments: Arguments) -> tuple[Results, Keywords]:
-    reference = problem._replace(options=problem.options | {"implementation": "reference", "interpret": False})
-    widened = jax.tree.map(lambda x: x.astype(jnp.float32), arguments.arrays)
-    return with_gradients(reference)(widened, arguments.layout, arguments.cotangents)
+    return _reference_for(problem, arguments)(arguments.cotangents)
 
 
 def assert_results_close(
@@ -78,9 +89,9 @@ def assert_results_close(
         assert_close({f"d{name}": got_gradients[name]}, {f"d{name}": gradient}, limit=allowance * limit)
 
 
-def assert_rate_gradient_close(g: ArrayLike, got: ArrayLike, want: ArrayLike) -> None:
-    """Compares two dg by `sum(g dg)`, in which the small dg of a strong gate counts."""
-    error = rate_error(g, got, want)
+def assert_rate_gradient_close(samples: Sequence[RateSums]) -> None:
+    """Compares by `sum(g dg)`, in which the small dg of a strong gate counts."""
+    error = worst_rate_error(samples)
     if not error <= RATE_LIMIT:
         raise AssertionError(f"sum(g dg) over {RATE_WINDOW} tokens is off by {error:.2e} (limit {RATE_LIMIT:.1e})")
 
@@ -96,14 +107,22 @@ def assert_repeatable(run: Callable[[], object], times: int = REPEATS) -> None:
 def matches(problem: Problem, draw: CallDraw) -> None:
     """The results and all gradients are the reference's, and our kernels give the same bits on every run."""
     arguments = arguments_of(problem, draw.random)
-    run = functools.partial(with_gradients(problem), *arguments)
-    got = run()
-    want = reference_results(problem, arguments)
-    assert_results_close(got, want, draw.sizes.dtype)
+    run = functools.partial(with_gradients(problem), arguments.arrays, arguments.layout)
+    reference = _reference_for(problem, arguments)
+    assert_results_close(run(arguments.cotangents), reference(arguments.cotangents), draw.sizes.dtype)
+
+    def rate_sums_under(cotangents: Results) -> RateSums:
+        _, got = run(cotangents)
+        _, want = reference(cotangents)
+        return rate_sums(problem.arrays["g"], got["g"], want["g"])
+
     if problem.op in (pallas_attn.gated_delta_rule, pallas_attn.linear_attention) and "g" in problem.arrays:
-        assert_rate_gradient_close(problem.arrays["g"], got[1]["g"], want[1]["g"])
+        samples = [rate_sums_under(arguments.cotangents)]
+        while sum(len(sample.want) for sample in samples) < _RATE_WINDOWS:
+            samples.append(rate_sums_under(jax.device_put(_cotangents_like(arguments.cotangents, draw.random))))
+        assert_rate_gradient_close(samples)
     if draw.large and problem.options["implementation"] not in ("cudnn", "xla"):
-        assert_repeatable(run)
+        assert_repeatable(lambda: run(arguments.cotangents))
 
 
 def scales(problem: Problem, draw: CallDraw) -> None:

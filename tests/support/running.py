@@ -11,7 +11,7 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.core.refusals import Unavailable
 from pallas_attn.testing.draws import Draw
-from pallas_attn.testing.errors import measure
+from pallas_attn.testing.errors import measure, rate_sums
 from pallas_attn.testing.properties import assert_rate_gradient_close, assert_results_close, pull_back
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -84,7 +84,7 @@ def with_hard_gates(inputs):
 
 def assert_rates_match(implementation, op, inputs, **options):
     got, want = assert_matches(implementation, op, inputs, **options)
-    assert_rate_gradient_close(inputs["g"], got[1]["g"], want[1]["g"])
+    assert_rate_gradient_close([rate_sums(inputs["g"], got[1]["g"], want[1]["g"])])
 
 
 def ids_from(*rows):
