@@ -206,7 +206,7 @@ def _run(results: Results) -> str:
         for name in case["contenders"]
         if name not in _timed(case)
     ]
-    text = f"The tables and charts are from one run on one {results['card']}, with\n{versions}."
+    text = f"All of a case's figures are from one run on one {results['card']}, with\n{versions}."
     return text + (f"\nThese failed, and have no time: {', '.join(failed)}." if failed else "")
 
 
