@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.cases import Arrays, Case, Draw, Softmax
+from benchmarks.cases.base import Arrays, Case, Draw
+from benchmarks.cases.softmax import Softmax
 from benchmarks.peers import PEERS
 from pallas_attn.testing import errors
 from pallas_attn.testing.properties import pull_back

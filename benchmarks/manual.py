@@ -47,6 +47,7 @@ PEER_NAMES = {
     "cudnn": "cuDNN",
     "mha": "Pallas mha",
     "torch": "torch SDPA",
+    "fa2": "FlashAttention-2",
     "flex": "FlexAttention",
 }
 _SECTIONS = {"delta rule": "GKR", "linear attention": "L", "softmax": "SD", "layers": "CN"}  # by their labels' initials

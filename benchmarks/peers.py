@@ -1,6 +1,7 @@
 """Other libraries' kernels, as functions of our input arrays' names."""
 
 import dataclasses
+import functools
 import gc
 import importlib.util
 import os
@@ -12,18 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.cases import (
-    DOCUMENT,
-    Case,
-    Delta,
-    DeltaLayer,
-    DeltaStep,
-    DeltaWithChannelGates,
-    Linear,
-    LinearWithChannelGates,
-    Softmax,
-    SoftmaxStep,
-)
+from benchmarks.cases.base import DOCUMENT, Case
+from benchmarks.cases.delta import Delta, DeltaStep, DeltaWithChannelGates
+from benchmarks.cases.layers import DeltaLayer
+from benchmarks.cases.linear import Linear, LinearWithChannelGates
+from benchmarks.cases.softmax import Softmax, SoftmaxStep
 
 _PALLAS_MHA = "jax.experimental.pallas.ops.gpu.attention"  # up to jax 0.11
 _gpu_is_free = threading.Event()
@@ -142,13 +136,13 @@ def _pallas_mha(case: Case) -> Callable[..., Any]:
     return call
 
 
-def _torch(case: Case) -> Callable[..., Any]:
-    """cuDNN, or for float32, which cuDNN lacks, the efficient kernel."""
+def _torch(case: Case, kernel: str | None = None) -> Callable[..., Any]:
+    """Unless a kernel is named, it is cuDNN, or for float32, which cuDNN lacks, the efficient kernel."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
     assert isinstance(case, Softmax)
-    backend = SDPBackend.EFFICIENT_ATTENTION if case.dtype == "float32" else SDPBackend.CUDNN_ATTENTION
+    backend = getattr(SDPBackend, kernel or ("EFFICIENT_ATTENTION" if case.dtype == "float32" else "CUDNN_ATTENTION"))
     options = {"is_causal": case.causal and case.trains, "enable_gqa": case.few != case.many}
 
     def call(q: Any, k: Any, v: Any) -> Any:
@@ -229,6 +223,10 @@ def _torch_takes(case: Case) -> bool:
     return type(case) in (Softmax, SoftmaxStep) and not case.packed and not vars(case)["window"]
 
 
+def _flash_attention_2_takes(case: Case) -> bool:
+    return _cudnn_takes(case) and _torch_takes(case)
+
+
 def _pallas_mha_takes(case: Case) -> bool:
     return _cudnn_takes(case) and _torch_takes(case) and case.trains and case.key_dim <= 128
 
@@ -240,5 +238,6 @@ PEERS = {
     "cudnn": Peer("jax", "jax", _cudnn_takes, _cudnn, is_torch=False),
     "mha": Peer(_PALLAS_MHA, "jax", _pallas_mha_takes, _pallas_mha, is_torch=False),
     "torch": Peer("torch", "torch", _torch_takes, _torch),
+    "fa2": Peer("torch", "torch", _flash_attention_2_takes, functools.partial(_torch, kernel="FLASH_ATTENTION")),
     "flex": Peer("torch", "torch", lambda case: type(case) is Softmax and case.packed, _flex),
 }

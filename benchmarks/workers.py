@@ -13,7 +13,6 @@ import tqdm
 
 from benchmarks import contenders
 from benchmarks.cases import Case
-from benchmarks.floors import floors
 from benchmarks.peers import PEERS, start_tuning
 
 OURS = "default", "mosaic", "triton", "jax_triton", "xla"
@@ -57,7 +56,7 @@ def run(plan: dict[str, tuple[Case, list[str]]]) -> Iterator[dict[str, Any]]:
             batches.append([])
         batches[-1] += jobs
     cases: dict[str, Any] = {
-        label: {"shape": case.describe(), "floor": floors(case), "contenders": {}} for label, (case, _) in plan.items()
+        label: {"shape": case.describe(), "floor": case.floors(), "contenders": {}} for label, (case, _) in plan.items()
     }
     for batch in batches:
         for label, figures in _side_by_side([(label, plan[label][0], group) for label, group in batch]):

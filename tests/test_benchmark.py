@@ -9,19 +9,10 @@ pytest.importorskip("tqdm", reason="needs the bench extra")
 pytest.importorskip("matplotlib", reason="needs the bench extra")
 
 from benchmarks import contenders, manual, report, workers
-from benchmarks.cases import (
-    AttentionLayersStep,
-    Convolution,
-    Delta,
-    DeltaLayer,
-    DeltaLayersStep,
-    DeltaStep,
-    LayersStep,
-    Linear,
-    PagedSoftmaxStep,
-    Softmax,
-    SoftmaxStep,
-)
+from benchmarks.cases.delta import Delta, DeltaStep
+from benchmarks.cases.layers import AttentionLayersStep, Convolution, DeltaLayer, DeltaLayersStep, LayersStep
+from benchmarks.cases.linear import Linear
+from benchmarks.cases.softmax import PagedSoftmaxStep, Softmax, SoftmaxStep
 from benchmarks.peers import PEERS
 
 pytestmark = pytest.mark.newest_jax

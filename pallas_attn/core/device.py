@@ -58,6 +58,10 @@ def current_device(arrays: object = ()) -> Device:
     abstract = abstract_device_of(arrays)
     if abstract is not None and abstract.device_kind != device.device_kind:
         device = abstract
+    return describe(device)
+
+
+def describe(device: jax.Device | jax.sharding.AbstractDevice) -> Device:
     kind = device.device_kind
     if device.platform not in ("gpu", "cuda", "rocm"):
         return Device(kind)
