@@ -16,6 +16,8 @@ _FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_FLAGS"] = f"{_FLAGS} --xla_force_host_platform_device_count=8 {os.environ.get('XLA_FLAGS', '')}"
+# XLA reports register spills at its lowest level of logging.
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"
 # No test reads the source locations in a compiled program.
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")

@@ -1,5 +1,6 @@
 """Compiles programs to machine code for GPUs that are absent. It needs JAX's CUDA plugin and ptxas, and no driver."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -7,6 +8,7 @@ import re
 
 import jax
 import pytest
+import wurlitzer
 
 from tests.support import assembling
 
@@ -19,6 +21,8 @@ TARGETS = {
     100: ("NVIDIA B200", 148, 227),
     120: ("NVIDIA RTX PRO 6000", 188, 99),
 }
+
+MOST_SPILLED = 1024  # bytes for each thread of a Triton kernel
 
 HOPPER = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"  # our fastest kernels there
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later")
@@ -79,6 +83,16 @@ def absent_devices(target, count=1):
     ).devices
 
 
+@contextlib.contextmanager
+def _configured(name, value):
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
 def compile_lowered(target, lowered, **flags):
     (device,) = absent_devices(target)
     from jax.extend.backend import get_compile_options
@@ -86,8 +100,18 @@ def compile_lowered(target, lowered, **flags):
     from jax.interpreters.mlir import make_ir_context
     from jaxlib.xla_client import DeviceList
 
-    options = get_compile_options(1, 1, env_options_overrides={"xla_gpu_autotune_level": 0, **flags})
+    with _configured("jax_disable_most_optimizations", False):  # which would change Triton's PTX, and so its spills
+        options = get_compile_options(1, 1, env_options_overrides={"xla_gpu_autotune_level": 0, **flags})
     return device.client.compile(ir.Module.parse(lowered.as_text(), make_ir_context()), DeviceList((device,)), options)
+
+
+def _compile_without_spills(target, lowered):
+    """XLA reports ptxas's spills only in its own log, which goes to the process's standard error."""
+    with wurlitzer.pipes(stdout=None) as (_, log):
+        compiled = compile_lowered(target, lowered)
+    spills = re.findall(r"spilled to local memory in function '(\w+)', (\d+) bytes spill stores", log.read())
+    assert all(int(count) < MOST_SPILLED for _, count in spills), f"spilled bytes on sm_{target}: {spills}"
+    return compiled
 
 
 def _checked(target, printed):
@@ -96,7 +120,7 @@ def _checked(target, printed):
     reports = [assembling.assemble(kernel.ptx) for kernel in printed]
     for kernel, report in zip(printed, reports, strict=True):
         assert kernel.shared_bytes <= TARGETS[target][2] * 1024, (report, kernel.shared_bytes)
-        assert report.registers >= 128 or report.spilled_bytes < 1024, report
+        assert report.spilled_bytes < MOST_SPILLED, f"spilled bytes on sm_{target}: {report}"
     return reports
 
 
@@ -124,7 +148,7 @@ class _KernelsAlone:
 
 
 def compile_for(target, backend, function, *args, **jit_options):
-    """Compiles a program that must hold kernels of `backend` alone. Too much shared memory is an error."""
+    """Compiles a program that must hold kernels of `backend` alone. Too much shared memory or spilling is an error."""
     is_printed = backend == "jax_triton" or (backend == "triton" and not HAS_OWN_BACK_END)
     if not is_printed:
         absent_devices(target)  # which may skip the test
@@ -133,7 +157,9 @@ def compile_for(target, backend, function, *args, **jit_options):
     assert {name for name, count in kernels_in(lowered).items() if count} == {backend.removeprefix("jax_")}
     if is_printed:
         _checked(target, printed)
-    return compile_lowered(target, lowered) if assembling.HAS_PLUGIN else _KernelsAlone()
+    if not assembling.HAS_PLUGIN:
+        return _KernelsAlone()
+    return (compile_lowered if backend == "mosaic" else _compile_without_spills)(target, lowered)
 
 
 def assert_mosaic_compiles_cleanly(capfd, monkeypatch, function, *args):
