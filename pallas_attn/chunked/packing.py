@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from pallas_attn.core import checks
 from pallas_attn.core.arrays import Tree, chunked, keep_or_nan, round_up, take_along_time
+from pallas_attn.core.sequences import checked_boundaries
 from pallas_attn.core.sharding import searchsorted
 
 State = TypeVar("State")
@@ -34,20 +34,6 @@ def segment_ids_from_cu_seqlens(
     """
     total_length = checks.count("total_length", total_length)
     return ids_at(checked_boundaries(cu_seqlens, total_length), jnp.arange(total_length, dtype=jnp.int32))
-
-
-def checked_boundaries(cu_seqlens: object, total_length: int) -> jax.Array:
-    is_traced = checks.is_traced(cu_seqlens)
-    if isinstance(cu_seqlens, list | tuple):
-        cu_seqlens = jnp.asarray(cu_seqlens) if is_traced else np.asarray(cu_seqlens)
-    boundaries = checks.integer("cu_seqlens", cu_seqlens, boundaries=None)
-    if not is_traced:
-        known = np.asarray(cu_seqlens, np.int64)
-        if known[0] != 0 or (np.diff(known) < 0).any() or known[-1] > total_length:
-            raise ValueError(
-                f"cu_seqlens must start at 0, never fall and end within total_length={total_length}, got {known}"
-            )
-    return boundaries
 
 
 def ids_at(boundaries: Int[Array, " boundaries"], places: Int[Array, " time"]) -> Int[Array, "1 time"]:
