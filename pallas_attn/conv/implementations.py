@@ -10,6 +10,7 @@ from pallas_attn.conv.algebra import Inputs, Options
 from pallas_attn.core import refusals
 from pallas_attn.core.backend import Backend, Compiler
 from pallas_attn.core.dispatch import Implementation
+from pallas_attn.core.sequences import Sequences
 from pallas_attn.gpu.triton import compilers
 
 _MOST_TAPS = 8  # on the kernel, which holds a window in registers
@@ -29,6 +30,11 @@ class Convolution(Protocol):
         self, inputs: Inputs, state: jax.Array | None, segment_ids: jax.Array | None, options: Options
     ) -> tuple[jax.Array, jax.Array]:
         """The output and the final state, on one device. A state of None is zeros."""
+
+    def run_ragged(
+        self, inputs: Inputs, pool: jax.Array | None, sequences: Sequences, options: Options
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The same for a ragged batch. Without slots, the pool has a row for each sequence. None gives None back."""
 
 
 def _triton_declines(call: Call, backend: Backend) -> refusals.Refusal | None:

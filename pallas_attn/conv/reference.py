@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.conv.algebra import Inputs, Options, state_or_zeros
+from pallas_attn.conv.ragged import in_slots
 from pallas_attn.core.arrays import keep
+from pallas_attn.core.sequences import Sequences
 from pallas_attn.core.sharding import varying_like
 
 
@@ -15,6 +17,11 @@ class _Carry(NamedTuple):
     held: jax.Array  # the inputs before this token
     final: jax.Array  # the inputs up to the last real token
     last_id: jax.Array  # that token's id, or 0 if there was none
+
+
+def _output(window: jax.Array, inputs: Inputs, options: Options) -> jax.Array:
+    summed = (window * inputs.weight).sum(0) + inputs.bias
+    return jax.nn.silu(summed) if options.silu else summed
 
 
 def run(
@@ -26,13 +33,12 @@ def run(
         has_begun = carry.last_id != 0
         starts_document = is_real & has_begun & (this_id != carry.last_id)
         window = jnp.concatenate([keep(~starts_document, carry.held), keep(is_real, x)[None]])
-        summed = (window * inputs.weight).sum(0) + inputs.bias
         carry = _Carry(
             held=jnp.where(is_real | has_begun, window[1:], carry.held),
             final=jnp.where(is_real, window[1:], carry.final),
             last_id=jnp.where(is_real, this_id, carry.last_id),
         )
-        return carry, keep(is_real, jax.nn.silu(summed) if options.silu else summed)
+        return carry, keep(is_real, _output(window, inputs, options))
 
     def row(x: jax.Array, state: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         start = varying_like(_Carry(state, state, jnp.zeros_like(ids[0])), x)
@@ -43,3 +49,22 @@ def run(
     initial = state_or_zeros(inputs, state).astype(jnp.float32)
     y, final = jax.vmap(row)(inputs.x.astype(jnp.float32), initial, ids)
     return y.astype(inputs.x.dtype), final.astype(inputs.x.dtype)
+
+
+def run_ragged(
+    inputs: Inputs, pool: jax.Array | None, sequences: Sequences, options: Options
+) -> tuple[jax.Array, jax.Array | None]:
+    def step(states: jax.Array, token: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        x, number, is_real = token
+        window = keep(is_real, jnp.concatenate([states[number], x[None]]))
+        states = states.at[number].set(jnp.where(is_real, window[1:], states[number]))
+        return states, keep(is_real, _output(window, inputs, options))
+
+    def convolve(initial: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+        x = inputs.x[0].astype(jnp.float32)
+        states = jnp.zeros((len(sequences.lengths), len(inputs.weight) - 1, x.shape[1]), jnp.float32)
+        states = varying_like(states if initial is None else initial.astype(jnp.float32), x)
+        final, y = lax.scan(step, states, (x, sequences.numbers, sequences.is_real))
+        return y[None].astype(inputs.x.dtype), None if initial is None else final.astype(initial.dtype)
+
+    return in_slots(convolve, pool, sequences)

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 
 import pallas_attn as pa
 from pallas_attn.testing.properties import assert_results_close
-from tests.support.compiling import TARGETS, compile_for, with_gradients
+from tests.support.compiling import TARGETS, compile_for, launches_in, with_gradients
 from tests.support.packing import IDS
 from tests.support.running import (
+    ON_GPU,
     Draw,
     assert_matches,
     cotangents_for,
@@ -111,6 +113,85 @@ def test_a_nan_or_an_infinity_stays_in_its_document_and_never_moves_back(impleme
             np.testing.assert_array_equal(gradients["initial_state"], clean["initial_state"])
 
 
+def ragged_problem(sequences, taps=4, dtype="float32"):
+    inputs = problem(40, taps, dtype=dtype)
+    return inputs | {"initial_state": problem(1, taps, batch=sequences, dtype=dtype)["initial_state"]}
+
+
+@over("reference", "xla", "triton")
+def test_any_ragged_batch_equals_a_call_for_each_sequence(implementation):
+    """Tokens that no sequence has are NaN, and so are those of one sequence, which must stay in it."""
+    inputs = ragged_problem(sequences=7)
+    run = jax.jit(on(implementation, conv, return_state=True))
+    alone = jax.jit(on("reference", conv, return_state=True))
+
+    @hypothesis.settings(max_examples=40)
+    @hypothesis.given(st.tuples(*[st.sampled_from([0, 1, 2, 3, 4, 8])] * 5), st.permutations(range(-2, 7)))
+    def check(lengths, slots):
+        boundaries, slots = np.int32([0, *np.cumsum(lengths)]), np.int32(slots[:5])
+        x = np.where(np.arange(40)[:, None] < boundaries[-1], inputs["x"], np.nan)
+        x[0, boundaries[1] : boundaries[2]] = np.nan
+        want_y, want_pool = np.zeros_like(x), inputs["initial_state"].copy()
+        for number in np.flatnonzero(slots >= 0):
+            ids = (boundaries[number] <= np.arange(40)) & (np.arange(40) < boundaries[number + 1])
+            row = {"x": x, "initial_state": want_pool[None, slots[number]], "segment_ids": np.int32(ids)[None]}
+            y, (want_pool[slots[number]],) = jax.device_get(alone(**inputs | row))
+            want_y += y
+        y, pool = run(**inputs | {"x": x}, cu_seqlens=boundaries, slots=slots)
+        np.testing.assert_allclose(y, want_y, rtol=1e-4, atol=1e-5)
+        np.testing.assert_array_equal(pool, want_pool)
+
+    check()
+    for boundaries, slots, is_nan in [
+        ([0, 5, 9, 9, 20, 30], [2, 2, 1, 7, -1], np.arange(40) < 20),
+        ([0, 5, 4, 9, 20, 30], range(5), True),
+        ([1, 5, 6, 9, 20, 30], range(5), True),
+        ([0, 5, 6, 9, 20, 41], range(5), True),
+    ]:
+        y, pool = run(**inputs, cu_seqlens=np.int32(boundaries), slots=np.int32(slots))
+        assert (np.isnan(y).all(2) == is_nan).all()
+        np.testing.assert_array_equal(pool, inputs["initial_state"])
+
+
+@implementations
+@pytest.mark.parametrize(
+    ("taps", "dtype", "slots"), [(4, "bfloat16", [5, -1, 0, 2, 3]), (3, "float32", None), (1, "float32", None)]
+)
+def test_a_ragged_batchs_gradients(implementation, taps, dtype, slots):
+    inputs = ragged_problem(5 if slots is None else 6, taps, dtype)
+    packing = {"cu_seqlens": [0, 1, 5, 5, 35, 37], "slots": slots and np.int32(slots)}
+    assert_matches(implementation, conv, inputs, **packing, return_state=True)
+
+
+@implementations
+def test_without_states_boundaries_equal_segment_ids(implementation):
+    inputs, boundaries = problem(40), [0, 1, 5, 5, 35, 37]
+    del inputs["initial_state"]
+    got = differentiate(on(implementation, conv, cu_seqlens=boundaries), inputs)
+    ids = pa.segment_ids_from_cu_seqlens(boundaries, 40)
+    assert_results_close(got, differentiate(on("reference", conv, segment_ids=ids), inputs), "float32")
+
+
+@pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_a_ragged_batch_on_a_mesh(axis_type):
+    inputs = ragged_problem(sequences=4)
+    packing = {"cu_seqlens": np.int32([0, 2, 21, 37]), "slots": np.int32([3, 0, 1])}
+    implementation = "xla" if axis_type is AxisType.Explicit else "triton"
+    run = gradient_function(on(implementation, conv, **packing, return_state=True))
+    cotangents = cotangents_for((inputs["x"], inputs["initial_state"]))
+    want = gradient_function(on("reference", conv, **packing, return_state=True))(inputs, cotangents)
+    along_time = jax.jit(lambda x: conv(x, inputs["weight"], cu_seqlens=packing["cu_seqlens"]))
+    whole = along_time(inputs["x"])
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (axis_type,))):
+        channels = PartitionSpec(None, None, "model")
+        inputs |= jax.device_put({name: inputs[name] for name in ("x", "initial_state")}, channels)
+        got = run(inputs, jax.device_put(cotangents, channels))
+        split = along_time(jax.device_put(inputs["x"], PartitionSpec(None, "model")))
+    assert got[0][1].sharding.spec == channels
+    pa.testing.assert_close(widened((got, split)), (want, whole))
+
+
 @over("xla")
 def test_a_sound_call_makes_no_nan(implementation):
     op = on(implementation, conv, segment_ids=ids_from([(0, 1), (1, 2), (2, 5), (0, 1)]), return_state=True)
@@ -150,6 +231,10 @@ def test_the_state_hands_over(implementation):
         ({"activation": "gelu"}, ValueError, "activation must be 'silu' or None, got 'gelu'"),
         ({"initial_state": np.ones((1, 4, 24), np.float32)}, ValueError, "initial_state must have shape .*held=3"),
         ({"initial_state": np.ones((1, 3, 24), np.float16)}, TypeError, "must have one dtype"),
+        ({"slots": np.int32([0])}, ValueError, "slots needs cu_seqlens"),
+        ({"cu_seqlens": [0, 3, 8]}, ValueError, r"initial_state must have shape \[sequences=2"),
+        ({"cu_seqlens": [0, 3, 9]}, ValueError, "end within total_length=8"),
+        ({"cu_seqlens": [0, 3, 8], "slots": np.int32([0, 1])}, ValueError, "below the pool's size, 1"),
         (problem(8, taps=9) | {"implementation": "triton"}, NotImplementedError, "up to 8 taps, not 9"),
     ],
 )
@@ -168,6 +253,20 @@ def test_compiles(target):
     }
     run = with_gradients(lambda inputs, ids: conv(**inputs, segment_ids=ids, implementation="triton"))
     compile_for(target, "triton", run, inputs, jax.ShapeDtypeStruct((4, 4096), "int32"))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.triton
+def test_a_ragged_batch_copies_no_token_and_no_state(target):
+    def run(pool, x, weight, boundaries, slots):
+        packing = {"cu_seqlens": boundaries, "slots": slots}
+        return conv(x, weight, initial_state=pool, **packing, return_state=True, implementation="triton")
+
+    shapes = [(512, 3, 4096), "bfloat16"], [(1, 2175, 4096), "bfloat16"], [(4, 4096), "float32"]
+    arrays = [jax.ShapeDtypeStruct(*shape) for shape in (*shapes, [(129,), "int32"], [(128,), "int32"])]
+    compiled = compile_for(target, "triton", run, *arrays, donate_argnums=0)
+    assert [kind for types, kind in launches_in(compiled) if "bf16" in types] == ["custom-call"]
 
 
 @implementations
