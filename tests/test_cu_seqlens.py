@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import chex
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -12,6 +13,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import pallas_attn as pa
+from pallas_attn.core.arrays import keep
 from pallas_attn.testing.draws import Draw
 from tests.sharding.problems import mesh_of
 from tests.support.running import differentiate, on, over
@@ -77,6 +79,52 @@ def test_any_traced_boundaries(name):
         assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(got(np.int32(bad))))
 
 
+def from_pool(name, boundaries, slots, has_initial_state, pool, **tokens):
+    """What a call on a pool must give. It is differentiable, and its slots are not traced."""
+    used = slots >= 0
+    rows = jax.tree.map(lambda x: keep(used & has_initial_state, jnp.asarray(x)[slots]), pool)
+    out, final = one_by_one(name, boundaries, rows, **tokens)
+    is_used = np.append(used, False)[np.searchsorted(boundaries[1:], np.arange(out.shape[1]), side="right")]
+    return keep(is_used[None], out), jax.tree.map(lambda x, y: jnp.asarray(x).at[slots[used]].set(y[used]), pool, final)
+
+
+@each_op
+@over("xla", "triton", "mosaic on a GPU")
+def test_a_pool_and_its_gradient(name, implementation):
+    """A sequence is empty, one is skipped, and one starts from zeros although its row holds NaN."""
+    dtype = "bfloat16" if implementation == "mosaic" else "float32"
+    tokens, pool = problem(name, 100, 6, dtype)
+    jax.tree.leaves(pool)[0][1] = np.nan
+    layout = {
+        "cu_seqlens": np.int32([0, 1, 1, 70, 75, 90]),
+        "slots": np.int32([4, 0, 2, -1, 1]),
+        "has_initial_state": np.array([True, True, True, True, False]),
+    }
+    inputs = tokens | {"initial_state": pool}
+    op = on(implementation, OPS[name], **layout, return_state=True)
+    wide = jax.tree.map(lambda x: x.astype(np.float32), inputs)
+    want = differentiate(lambda initial_state, **x: from_pool(name, *layout.values(), initial_state, **x), wide)
+    got = differentiate(op, inputs), jax.jit(op)(**inputs)
+    pa.testing.assert_close(got, (want, want[0]), limit=2e-2 if implementation == "mosaic" else None)
+
+
+@each_op
+@over("xla", "triton", "mosaic on a GPU")
+def test_bad_traced_slots_or_boundaries_change_no_state(name, implementation):
+    tokens, pool = problem(name, 40, 4, "bfloat16" if implementation == "mosaic" else "float32")
+    op = jax.jit(functools.partial(on(implementation, OPS[name], return_state=True), **tokens, initial_state=pool))
+    boundaries = np.int32([0, 5, 10, 20, 30])
+    want_out, want_pool = op(cu_seqlens=boundaries, slots=np.int32([-1, 3, -1, -1]))
+    out, after = op(cu_seqlens=boundaries, slots=np.int32([1, 3, 4, 1]))
+    is_bad = (np.arange(40) < 5) | ((np.arange(40) >= 10) & (np.arange(40) < 30))
+    np.testing.assert_array_equal(np.float32(out), np.float32(keep(~is_bad[None], want_out, np.nan)))
+    chex.assert_trees_all_equal(after, want_pool)
+    chex.assert_trees_all_equal(*jax.tree.map(lambda x: x[:3], (after, pool)))
+    out, after = op(cu_seqlens=np.int32([0, 5, 4, 20, 41]), slots=np.int32([0, 1, 2, 3]))
+    assert np.isnan(np.float32(out)).all()
+    chex.assert_trees_all_equal(after, pool)
+
+
 @each_op
 def test_without_states_the_tokens_stay_in_place(name):
     tokens, _ = problem(name, 40, 3)
@@ -88,12 +136,13 @@ def test_without_states_the_tokens_stay_in_place(name):
 
 @pytest.mark.parametrize("split", ["time", "heads"])
 def test_on_a_mesh(split):
-    tokens, state = problem("delta", 40, 4)
-    boundaries = np.int32([0, 0, 25, 25, 38])
-    want = one_by_one("delta", boundaries, state, **tokens)
+    tokens, state = problem("delta", 40, 5)
+    boundaries, slots = np.int32([0, 0, 25, 25, 38]), np.int32([2, 4, -1, 0])
+    want = from_pool("delta", boundaries, slots, True, state, **tokens)
 
     def run(tokens, state, boundaries, **options):
-        return OPS["delta"](**tokens, initial_state=state, cu_seqlens=boundaries, return_state=True, **options)
+        options |= {"cu_seqlens": boundaries, "slots": slots}
+        return OPS["delta"](**tokens, initial_state=state, return_state=True, **options)
 
     with jax.set_mesh(mesh_of(devices=jax.devices("cpu"), x=2)):
         specs = (P(None, "x"), P(), P()) if split == "time" else (P(None, None, "x"), P(None, "x"), P())
@@ -115,6 +164,12 @@ def test_on_a_mesh(split):
         ({"cu_seqlens": [0.0, 40.0]}, TypeError, "cu_seqlens must hold integers"),
         ({"segment_ids": np.ones((1, 40), np.int32)}, ValueError, "takes the place of segment_ids"),
         ({"max_segments": 3}, ValueError, "takes the place of max_segments"),
+        ({"slots": [0, 1]}, ValueError, r"slots must have shape \[batch=3\]"),
+        ({"slots": [0, 1, 1]}, ValueError, "slots must differ and lie below the pool's size, 3"),
+        ({"slots": [0, 1, 2], "cu_seqlens": None}, ValueError, "slots needs cu_seqlens"),
+        ({"slots": [0, 1, 2], "initial_state": None}, ValueError, "slots needs an initial_state"),
+        ({"has_initial_state": [True] * 3}, ValueError, "has_initial_state needs slots"),
+        ({"slots": [0, 1, 2], "has_initial_state": [1, 0, 1]}, TypeError, "has_initial_state must hold booleans"),
     ],
 )
 def test_bad_input(name, change, error, message):

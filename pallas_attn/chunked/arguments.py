@@ -1,88 +1,95 @@
-"""The keywords that pack documents into a recurrence's rows: `segment_ids` and `max_segments`, or `cu_seqlens`.
+"""Checks the keywords that put several sequences in a recurrence's row.
 
-`cu_seqlens` is translated into the other two. Segment ids cannot express an empty sequence, so for the call the
-states of the empty sequences are moved behind all others. No document uses them there, and they come back unchanged.
+They are `segment_ids` and `max_segments`, or else `cu_seqlens` with `slots` and `has_initial_state`.
 """
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from pallas_attn.chunked.packing import checked_boundaries, ids_at
-from pallas_attn.core import checks
-from pallas_attn.core.arrays import Tree, keep, keep_or_nan
+from pallas_attn.chunked import ragged
+from pallas_attn.core import checks, pools
 from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.sequences import checked_cu_seqlens
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedCall:
-    """A call's checked packing keywords. The fields with a default are only for `cu_seqlens`."""
+    """A call's checked packing keywords. It has `segment_ids` or `sequences`, or neither."""
 
-    batch: int
     segment_ids: jax.Array | None
-    max_segments: int | None
-    order: jax.Array | None = None  # the sequence that each of the call's states belongs to
-    is_valid: jax.Array | None = None  # of boundaries that are traced
-    ends: jax.Array | None = None  # without states: the places of each sequence's first and last token
+    sequences: ragged.RaggedBatch | None  # of `cu_seqlens`
+    batch: int = dataclasses.field(metadata={"static": True})
+    # How many sequences of a row have a state of their own. None is one state a row, or none at all.
+    max_segments: int | None = dataclasses.field(metadata={"static": True})
+    pool: int | None = dataclasses.field(default=None, metadata={"static": True})  # its rows, if there are slots
 
     def checked_state(self, name: str, value: object, **axes: int) -> jax.Array:
-        """An initial state as the implementations take it, [batch, documents, ...]."""
-        if self.order is None:
+        """An initial state as the implementations take it, [batch, documents or pool, ...]."""
+        if self.sequences is None:
             return checks.states(name, value, self.batch, self.max_segments, **axes)
-        return _take(checks.float32(name, value, sequences=len(self.order), **axes), self.order)[None]
+        rows = {"sequences": self.sequences.count} if self.pool is None else {"pool": self.pool}
+        return checks.float32(name, value, **rows, **axes)[None]
 
-    def results(self, out: jax.Array, final: Tree) -> tuple[jax.Array, Tree]:
-        """The output and the final state, if there is one, as the caller takes them."""
-        if self.order is not None:
-            places = jnp.argsort(self.order)
-            final = jax.tree.map(lambda states: _take(states.squeeze(0), places), final)
-        return jax.tree.map(lambda array: keep_or_nan(self.is_valid, array), (out, final))
+    def ids(self, time: int, sequence_axis: SequenceAxis | None) -> jax.Array | None:
+        """The segment ids of this device's tokens, by either kind of keyword."""
+        return self.segment_ids if self.sequences is None else self.sequences.segment_ids(places(time, sequence_axis))
 
 
-def _take(states: jax.Array, order: jax.Array) -> jax.Array:
-    sharding = jax.typeof(states).sharding
-    kept = sharding if sharding.mesh.explicit_axes else None
-    return states.at[order].get(mode="promise_in_bounds", unique_indices=True, out_sharding=kept)
+def places(time: int, sequence_axis: SequenceAxis | None) -> jax.Array:
+    """Where this device's tokens lie in the whole row, from whose start `cu_seqlens` counts."""
+    own = jnp.arange(time, dtype=jnp.int32)
+    return own if sequence_axis is None else own + lax.axis_index(sequence_axis) * time
 
 
 def checked_packing(
     segment_ids: object,
     max_segments: object,
     cu_seqlens: object,
+    slots: object,
+    has_initial_state: object,
     *,
     batch: int,
     time: int,
-    has_states: bool,
+    initial_state: object,
+    return_state: bool,
     sequence_axis: SequenceAxis | None,
 ) -> PackedCall:
-    """`has_states` says whether a state is given or wanted. If none is, the sequences can stay where they lie."""
+    if slots is None and has_initial_state is not None:
+        raise ValueError("has_initial_state needs slots; without a pool, put zeros in initial_state")
     if cu_seqlens is None:
-        return PackedCall(batch, *checks.packing(segment_ids, max_segments, batch, time))
-    for name, value in ("segment_ids", segment_ids), ("max_segments", max_segments):
-        if value is not None:
-            raise ValueError(f"cu_seqlens takes the place of {name}; pass only one of them")
-    if batch != 1:
-        raise ValueError(f"cu_seqlens needs a batch of 1, got {batch}; join the rows along time, or pass segment_ids")
+        if slots is not None:
+            raise ValueError("slots needs cu_seqlens, to tell the sequences apart; join the rows along time")
+        ids, max_segments = checks.packing(segment_ids, max_segments, batch, time)
+        return PackedCall(ids, None, batch, max_segments)
+    total_length = time if sequence_axis is None else time * lax.axis_size(sequence_axis)
+    boundaries = checked_cu_seqlens(cu_seqlens, batch, total_length, segment_ids=segment_ids, max_segments=max_segments)
+    count = len(boundaries) - 1
+    pool = None
+    if slots is not None:
+        pool = _pool_size(initial_state)
+        slots = pools.checked_slots("slots", _as_array(slots), count, pool)
+    if has_initial_state is not None:
+        has_initial_state = checks.shaped("has_initial_state", _as_array(has_initial_state), sequences=count)
+        if has_initial_state.dtype != bool:
+            raise TypeError(f"has_initial_state must hold booleans, got {has_initial_state.dtype}; compare it with 0")
+    sequences = ragged.from_boundaries(boundaries, slots, has_initial_state, time=total_length, pool=pool)
+    return PackedCall(None, sequences, batch, count if return_state or initial_state is not None else None, pool)
 
-    places = jnp.arange(time, dtype=jnp.int32)
-    total_length = time
-    if sequence_axis is not None:  # the boundaries are those of the whole row
-        places += lax.axis_index(sequence_axis) * time
-        total_length *= lax.axis_size(sequence_axis)
-    boundaries = checked_boundaries(cu_seqlens, total_length)
-    if len(boundaries) < 2:
-        raise ValueError("cu_seqlens must hold at least two boundaries, [0, end of the first sequence, ...], got one")
 
-    is_valid = None
-    if checks.is_traced(cu_seqlens):
-        never_fall = (boundaries[:-1] <= boundaries[1:]).all()
-        is_valid = (boundaries[0] == 0) & never_fall & (boundaries[-1] <= total_length)
-        boundaries = keep(is_valid, boundaries, 0)
-    ids = ids_at(boundaries, places)
-    if not has_states:
-        ends = jnp.clip(jnp.concatenate([boundaries[:-1], boundaries[1:] - 1]) - places[0], 0, time - 1)
-        return PackedCall(batch, ids, max_segments=None, is_valid=is_valid, ends=ends)
-    is_empty = boundaries[:-1] == boundaries[1:]
-    return PackedCall(batch, ids, len(is_empty), order=jnp.argsort(is_empty, stable=True), is_valid=is_valid)
+def _as_array(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        return value
+    return jnp.asarray(value) if checks.is_traced(value) else np.asarray(value)
+
+
+def _pool_size(initial_state: object) -> int:
+    arrays = jax.tree.leaves(initial_state)
+    shape = checks.as_array("initial_state", arrays[0]).shape if arrays else ()
+    if not shape or not shape[0]:
+        raise ValueError("slots needs an initial_state with at least one row, which is the pool that they index")
+    return shape[0]

@@ -1,7 +1,8 @@
 """The path from a recurrence's checked call to its kernels, which the delta rule and linear attention both take.
 
-    run_call      splits the batch and the heads over a mesh, and time over `sequence_axis`, and keeps an inf
-                  or NaN within its document by `isolation.py`
+    run_call      splits the batch and the heads over a mesh, and time over `sequence_axis`. It hands sequences with
+                  states of their own to the kernels as `ragged.RaggedBatch`. Where documents share chunks, it keeps an
+                  inf or NaN within its document by `isolation.py`.
     in_chunks     turns segment ids into `Documents`, for an implementation that works chunk by chunk
     on_kernels    pads the head dims, and runs the kernels under their `custom_vjp`
 
@@ -17,14 +18,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.chunked import isolation
+from pallas_attn.chunked import isolation, ragged
+from pallas_attn.chunked.arguments import PackedCall, places
 from pallas_attn.chunked.decay import floored
 from pallas_attn.chunked.packing import Documents, over_documents
+from pallas_attn.chunked.ragged import RaggedBatch, Status
 from pallas_attn.core import sharding
-from pallas_attn.core.arrays import Tree, keep, resize
-from pallas_attn.core.autodiff import Layout, Passes, Residuals, run_kernels
+from pallas_attn.core.arrays import Tree, keep, keep_or_nan, resize, take_along_time
+from pallas_attn.core.autodiff import Layout, Passes, Residuals, by_pass, run_kernels
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
+
+# Sequences without states that are shorter than this on average share chunks. Apart, each would fill a whole chunk.
+_SHORTEST_APART = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +65,9 @@ State = TypeVar("State")
 
 # An implementation on one device: (inputs, segment ids, options) -> (out, final state).
 Run: TypeAlias = Callable[[Inputs, jax.Array | None, Options], tuple[jax.Array, State]]
+# The same for a ragged batch, whose `options.max_segments` is its count of sequences. With `RaggedBatch.slots`, the
+# initial state is the pool, the final state is that pool updated in place, and no gradient is taken.
+RunRagged: TypeAlias = Callable[[Inputs, RaggedBatch, Options], tuple[jax.Array, State]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,23 +85,123 @@ class Op(Generic[Inputs, Options, State]):
     checked_part: Callable[[State], object] = lambda state: state
 
 
+@dataclasses.dataclass(frozen=True)
+class Runs(Generic[Inputs, Options, State]):
+    """What the chosen implementation offers for a call."""
+
+    run: Run[Inputs, Options, State]
+    # Without it, sequences with states of their own reach `run` as segment ids and `options.max_segments`.
+    ragged: RunRagged[Inputs, Options, State] | None = None
+    # `run` with time split over a mesh axis, for one state a row. Without it, `Op.over_devices` calls `run`.
+    over_devices: Callable[[Inputs, jax.Array | None, Options, SequenceAxis], tuple[jax.Array, State]] | None = None
+
+
 def run_call(
     op: Op[Inputs, Options, State],
-    run: Run[Inputs, Options, State],
+    runs: Runs[Inputs, Options, State],
+    inputs: Inputs,
+    packing: PackedCall,
+    options: Options,
+    sequence_axis: SequenceAxis | None,
+) -> tuple[jax.Array, State | None]:
+    """The output, and the final state in the caller's shape if it is wanted."""
+    time_axis = sharding.explicit_time_axis(sequence_axis, (inputs._replace(initial_state=None), packing.segment_ids))
+    run_packed = functools.partial(_run_packed, op, runs, options, sequence_axis, time_axis)
+    sequences, time = packing.sequences, inputs.k.shape[1]
+    if sequences is None:
+        out, final = run_packed(inputs, packing.segment_ids, None)
+        return out, final if options.max_segments else jax.tree.map(lambda state: state[:, 0], final)
+
+    shares_chunks = options.max_segments is None and time < _SHORTEST_APART * sequences.count
+    if runs.ragged is not None and sequence_axis is None and time_axis is None and not shares_chunks:
+        out, final = _run_ragged(op, runs.ragged, inputs, sequences, options)
+    else:
+        out, final = _as_segment_ids(run_packed, inputs, sequences, places(time, sequence_axis), options)
+    return out, jax.tree.map(lambda states: states.squeeze(0), final)
+
+
+def _run_ragged(
+    op: Op[Inputs, Options, State],
+    run: RunRagged[Inputs, Options, State],
+    inputs: Inputs,
+    sequences: RaggedBatch,
+    options: Options,
+) -> tuple[jax.Array, State | None]:
+    options = dataclasses.replace(options, max_segments=sequences.count)
+
+    def on_shards(arrays: tuple[Inputs, RaggedBatch]) -> tuple[jax.Array, State | None]:
+        out, final = run(*arrays, options)
+        return out, final if options.return_state else None
+
+    def run_on_mesh(arrays: tuple[Inputs, RaggedBatch]) -> tuple[jax.Array, State | None]:
+        axes = {**op.axes, **dict.fromkeys(RaggedBatch._fields, "batch sequences")}
+        return sharding.run_op(on_shards, options.backend, arrays, axes, op.result_axes)
+
+    def on_own_rows(arrays: tuple[Inputs, RaggedBatch]) -> tuple[jax.Array, State | None]:
+        """A differentiated call may not overwrite the states that it starts from, so it takes them out of the pool."""
+        inputs, sequences = arrays
+        own = inputs._replace(initial_state=ragged.initial_states(inputs.initial_state, sequences))
+        status = jnp.where(sequences.runs, Status.FROM_STATE.value, sequences.status)
+        out, final = run_on_mesh((own, RaggedBatch(sequences.bounds, status)))
+        return out, None if final is None else ragged.with_final_states(inputs.initial_state, sequences, final)
+
+    if sequences.slots is None:
+        return run_on_mesh((inputs, sequences))
+    return by_pass(run_on_mesh, on_own_rows, (inputs, sequences))
+
+
+def _as_segment_ids(
+    run_packed: Callable[[Inputs, jax.Array, jax.Array | None], tuple[jax.Array, State | None]],
+    inputs: Inputs,
+    sequences: RaggedBatch,
+    places: jax.Array,
+    options: Options,
+) -> tuple[jax.Array, State | None]:
+    """Runs `cu_seqlens` as segment ids, for the tokens at these places of the row.
+
+    Ids cannot express a sequence that has no token to run. So for the call the states of such sequences are moved
+    behind all others. No document uses them there, and they come back unchanged.
+    """
+    ids, bounds = sequences.segment_ids(places), sequences.bounds[0]
+    is_valid = sequences.status != Status.INVALID
+    if options.max_segments is None:
+        ends = jnp.clip(jnp.concatenate([bounds[:-2], bounds[1:-1] - 1]) - places[0], 0, len(places) - 1)
+        out, _ = run_packed(inputs, ids, ends)
+        return keep_or_nan(is_valid[:, -1], out), None
+
+    order = jnp.argsort((~sequences.runs[0] | (bounds[:-1] == bounds[1:]))[:-1], stable=True)
+    initial = ragged.take_states(ragged.initial_states(inputs.initial_state, sequences), order)
+    out, final = run_packed(inputs._replace(initial_state=initial), ids, None)
+    out = keep_or_nan(take_along_time(is_valid, sequences.of_tokens(places)), out)
+    if final is None:
+        return out, None
+    final = ragged.take_states(final, jnp.argsort(order))
+    if sequences.slots is None:
+        return out, jax.tree.map(lambda states: keep_or_nan(is_valid[:, -1], states), final)
+    return out, ragged.with_final_states(inputs.initial_state, sequences, final)
+
+
+def _run_packed(
+    op: Op[Inputs, Options, State],
+    runs: Runs[Inputs, Options, State],
+    options: Options,
+    sequence_axis: SequenceAxis | None,
+    time_axis: SequenceAxis | None,
     inputs: Inputs,
     segment_ids: jax.Array | None,
     ends: jax.Array | None,
-    options: Options,
-    sequence_axis: SequenceAxis | None,
-    run_over_devices: Callable[[Inputs, jax.Array | None, Options, SequenceAxis], tuple[jax.Array, State]]
-    | None = None,
 ) -> tuple[jax.Array, State | None]:
-    """The output, and the final state in the caller's shape if it is wanted.
+    """A call with segment ids or with no packing. `time_axis` is from `sharding.explicit_time_axis`.
 
-    `ends` is `PackedCall.ends`. An implementation may bring its own `run_over_devices`, for one state a row.
+    `ends` is only for `cu_seqlens` without states: the places of each sequence's first and last token.
     """
-    time_axis = sharding.explicit_time_axis(sequence_axis, (inputs._replace(initial_state=None), segment_ids))
     sequence_axis = sequence_axis or time_axis
+
+    def run(inputs: Inputs, ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
+        if runs.ragged is None or options.max_segments is None or ids is None:
+            return runs.run(inputs, ids, options)
+        sequences = sharding.varying_like(ragged.from_segment_ids(ids, options.max_segments), inputs)
+        return runs.ragged(inputs, sequences, options)
 
     def over_time(
         which: Run[Inputs, Options, State], inputs: Inputs, ids: jax.Array | None, options: Options = options
@@ -100,8 +209,8 @@ def run_call(
         if sequence_axis is None:
             return which(inputs, ids, options)
         options = dataclasses.replace(options, return_state=True)
-        if which is run and run_over_devices is not None and options.max_segments is None:
-            return run_over_devices(inputs, ids, options, sequence_axis)
+        if which is run and runs.over_devices is not None and options.max_segments is None:
+            return runs.over_devices(inputs, ids, options, sequence_axis)
         return op.over_devices(which, inputs, ids, options, sequence_axis)
 
     def output_of(which: Run[Inputs, Options, State], options: Options = options) -> isolation.Stateless[Inputs]:
@@ -121,7 +230,7 @@ def run_call(
             time = inputs.k.shape[1]
             ends = jnp.clip(ends - lax.axis_index(time_axis) * time, 0, time - 1)
         is_one_token = inputs.k.shape[1] == 1 and sequence_axis is None
-        if ids is None or options.max_segments is not None or is_one_token or run is op.reference:
+        if ids is None or options.max_segments is not None or is_one_token or runs.run is op.reference:
             return over_time(run, inputs, ids)  # no two documents share a chunk
         if ends is not None:
             return sequences_apart(inputs, ids, ends), None
@@ -136,9 +245,7 @@ def run_call(
     arrays = inputs, {"segment_ids": segment_ids, "ends": ends}
     axes = {**op.axes, "ends": "ends"}
     out, final = sharding.run_op(on_shards, options.backend, arrays, axes, op.result_axes, splits_time=bool(time_axis))
-    if not options.return_state:
-        return out, None
-    return out, final if options.max_segments else jax.tree.map(lambda state: state[:, 0], final)
+    return out, final if options.return_state else None
 
 
 def in_chunks(

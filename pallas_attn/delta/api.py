@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict, Unpack, overload
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.chunked import recurrence
-from pallas_attn.chunked.arguments import checked_packing
+from pallas_attn.chunked.arguments import PackedCall, checked_packing
 from pallas_attn.chunked.gates import has_channel_gate, with_gate_axes
 from pallas_attn.core import checks, dispatch
 from pallas_attn.core.collectives import SequenceAxis
@@ -38,6 +38,8 @@ class _Keywords(TypedDict):
     segment_ids: NotRequired[jax.Array | None]
     max_segments: NotRequired[int | None]
     cu_seqlens: NotRequired[jax.Array | Sequence[int] | None]
+    slots: NotRequired[jax.Array | Sequence[int] | None]
+    has_initial_state: NotRequired[jax.Array | Sequence[bool] | None]
     sequence_axis: NotRequired[SequenceAxis | None]
     implementation: NotRequired[str | None]
     interpret: NotRequired[bool]
@@ -70,6 +72,8 @@ def gated_delta_rule(
     segment_ids: Int[Array, "batch time"] | None = None,
     max_segments: int | None = None,
     cu_seqlens: Int[Array, " sequences+1"] | Sequence[int] | None = None,
+    slots: Int[Array, " sequences"] | Sequence[int] | None = None,
+    has_initial_state: Bool[Array, " sequences"] | Sequence[bool] | None = None,
     sequence_axis: SequenceAxis | None = None,
     implementation: str | None = None,
     interpret: bool = False,
@@ -99,6 +103,11 @@ def gated_delta_rule(
         States are then `[sequences, ...]`, and sequence `n` has state `n` even if it is empty. Later tokens are
         padding. If traced boundaries do not start at 0, fall or pass the end, all results are NaN. As with
         `max_segments`, an inf or NaN in one sequence reaches no other.
+      slots: with `cu_seqlens`, each sequence's row in `initial_state`, which is then a pool of any size. The state
+        returned is that pool, updated in place if the caller's `jax.jit` donates it. A sequence that is empty or has a
+        negative slot is skipped, and its output is 0. Slots must differ and lie within the pool: if traced ones do not,
+        those sequences change no state, and their output is NaN. Bad traced boundaries leave the whole pool as it is.
+      has_initial_state: with `slots`, False for a sequence that starts from zeros, whatever its row holds.
       sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or a
         tuple of axes with the major one first. On an explicit mesh, split the arrays instead. The result is the
         unsplit call's, and states are the same on every device.
@@ -119,9 +128,12 @@ def gated_delta_rule(
         segment_ids,
         max_segments,
         cu_seqlens,
+        slots,
+        has_initial_state,
         batch=batch,
         time=time,
-        has_states=return_state or initial_state is not None,
+        initial_state=initial_state,
+        return_state=return_state,
         sequence_axis=sequence_axis,
     )
     if initial_state is not None:
@@ -134,8 +146,7 @@ def gated_delta_rule(
     request = dispatch.Request(implementation, interpret, precision)
     rule, backend = dispatch.choose("gated_delta_rule", implementations.IMPLEMENTATIONS, call, request, inputs)
     options = Options(backend, scale, return_state, packing.max_segments, l2norm=qk_l2norm)
-    results = _gated_delta_rule(rule, options, sequence_axis, inputs, packing.segment_ids, packing.ends)
-    out, final = packing.results(*results)
+    out, final = _gated_delta_rule(rule, options, sequence_axis, inputs, packing)
     return (out, final) if return_state else out
 
 
@@ -145,9 +156,7 @@ def _gated_delta_rule(
     options: Options,
     sequence_axis: SequenceAxis | None,
     inputs: Inputs,
-    segment_ids: jax.Array | None,
-    ends: jax.Array | None,
+    packing: PackedCall,
 ) -> tuple[jax.Array, jax.Array | None]:
     op = dataclasses.replace(_OP, axes=with_gate_axes(AXES, inputs.g))
-    over_devices = rule.run_over_devices if isinstance(rule, implementations.SplitsOverDevices) else None
-    return recurrence.run_call(op, rule.run, inputs, segment_ids, ends, options, sequence_axis, over_devices)
+    return recurrence.run_call(op, implementations.runs_of(rule, inputs), inputs, packing, options, sequence_axis)

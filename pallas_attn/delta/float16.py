@@ -11,21 +11,21 @@ fit, and small ones would lose their bits. Two exact rewrites of the call preven
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.chunked.packing import resets
-from pallas_attn.chunked.recurrence import Run
+from pallas_attn.chunked.ragged import RaggedBatch, from_segment_ids
 from pallas_attn.chunked.ut_transform import l2norm
-from pallas_attn.core.arrays import chunked, keep, take_along_time
+from pallas_attn.core.arrays import chunked, keep, put_along_time, take_along_time
+from pallas_attn.core.autodiff import by_pass
 from pallas_attn.core.collectives import SequenceAxis
-from pallas_attn.core.sharding import searchsorted
 from pallas_attn.delta.algebra import Inputs, Options
 
 Outputs: TypeAlias = tuple[jax.Array, jax.Array | None]
+Layout = TypeVar("Layout", jax.Array | None, RaggedBatch)  # segment ids, or a ragged batch
 _Saved: TypeAlias = tuple[Callable[[Outputs], tuple[Inputs]], jax.Array | None, jax.Array, jax.Array]
 
 _TARGET = 2.0**4  # the cotangents' size after scaling, which puts typical gradients near the middle of the range
@@ -33,24 +33,36 @@ _LEAST_FACTOR = 2.0**-4  # tiny queries or values must not push the cotangents t
 _EXPONENT_BITS = 0x7F800000  # of a float32
 
 
+def _real(layout: jax.Array | RaggedBatch | None, time: int) -> jax.Array | None:
+    """False at the tokens that do not run."""
+    if isinstance(layout, RaggedBatch):
+        return layout.segment_ids(jnp.arange(time, dtype=jnp.int32)) != 0
+    return None if layout is None else layout != 0
+
+
 def _with_first_gates_applied(
-    inputs: Inputs, segment_ids: jax.Array | None, options: Options, axis: SequenceAxis | None
+    inputs: Inputs, layout: jax.Array | RaggedBatch | None, options: Options, axis: SequenceAxis | None
 ) -> Inputs:
     """The same call, in which the first token to meet each initial state has a gate of 0."""
     states = inputs.initial_state
     if states is None:
         return inputs
-    real = jnp.ones(inputs.beta.shape[:2], bool) if segment_ids is None else segment_ids != 0
-    is_first = real & (jnp.cumsum(real, 1, dtype=jnp.int32) == 1)
-    if segment_ids is not None and options.max_segments is not None:
-        is_first |= resets(segment_ids)
+    if isinstance(layout, jax.Array) and options.max_segments is not None:
+        layout = from_segment_ids(layout, options.max_segments)
+    batch, time, _ = inputs.beta.shape
+    real = _real(layout, time)
+    real = jnp.ones((batch, time), bool) if real is None else real
     if axis is not None:  # the other devices go on from a state that reaches them later
-        is_first &= lax.axis_index(axis) == 0
-    counts = jnp.arange(1, states.shape[1] + 1, dtype=jnp.int32)
-    places = jax.vmap(searchsorted, (0, None))(jnp.cumsum(is_first, 1, dtype=jnp.int32), counts)
-    decay = jnp.exp(keep(places < real.shape[1], take_along_time(inputs.g, places)))
+        real &= lax.axis_index(axis) == 0
+    edges = layout.bounds[:, :-1] if isinstance(layout, RaggedBatch) else jnp.tile(jnp.int32([0, time]), (batch, 1))
+    token = jnp.arange(time, dtype=jnp.int32)
+    next_real = lax.cummin(jnp.where(real, token[None], time), axis=1, reverse=True)
+    places = take_along_time(next_real, edges[:, :-1])
+    has_token = (edges[:, :-1] <= places) & (places < edges[:, 1:])
+    decay = jnp.exp(keep(has_token, take_along_time(inputs.g, places)))
     states = jnp.expand_dims(decay, range(decay.ndim, states.ndim)) * states
-    return inputs._replace(g=keep(~is_first, inputs.g), initial_state=states)
+    g = put_along_time(inputs.g, keep(has_token, places, time), jnp.zeros_like(decay))
+    return inputs._replace(g=g, initial_state=states)
 
 
 def _largest_norm(x: jax.Array | None, real: jax.Array | None, key_heads: int) -> jax.Array:
@@ -69,17 +81,38 @@ def _times(factor: jax.Array, x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 
 def run_in_range(
-    run: Run[Inputs, Options, jax.Array | None],
+    run: Callable[[Inputs, Layout, Options], Outputs],
     inputs: Inputs,
-    segment_ids: jax.Array | None,
+    layout: Layout,
     options: Options,
     axis: SequenceAxis | None = None,
 ) -> Outputs:
-    """`run(inputs, segment_ids, options)`. If `run` splits time over a mesh axis, all its devices take one scale."""
-    inputs = _with_first_gates_applied(inputs, segment_ids, options, axis)
+    """`run(inputs, layout, options)`. If `run` splits time over a mesh axis, all its devices take one scale."""
+    if not isinstance(layout, RaggedBatch):
+        return _with_loss_scale(run, _with_first_gates_applied(inputs, layout, options, axis), layout, options, axis)
+
+    def infer(arrays: tuple[Inputs, Layout]) -> Outputs:
+        """Only gradients need the first gates applied, which would copy every state of a ragged batch."""
+        return _with_loss_scale(run, *arrays, options, axis)
+
+    def train(arrays: tuple[Inputs, Layout]) -> Outputs:
+        inputs, layout = arrays
+        return infer((_with_first_gates_applied(inputs, layout, options, axis), layout))
+
+    return by_pass(infer, train, (inputs, layout))
+
+
+def _with_loss_scale(
+    run: Callable[[Inputs, Layout, Options], Outputs],
+    inputs: Inputs,
+    layout: Layout,
+    options: Options,
+    axis: SequenceAxis | None,
+) -> Outputs:
+    time = inputs.k.shape[1]
     if options.l2norm:
         # q and k stay in float32 here, as the gradient of a unit row can be far larger than that of the row itself.
-        real = None if segment_ids is None else segment_ids != 0
+        real = _real(layout, time)
         inputs = inputs._replace(q=l2norm(keep(real, inputs.q)), k=l2norm(keep(real, inputs.k)))
         options = dataclasses.replace(options, l2norm=False)
     dtypes = jax.tree.map(lambda x: x.dtype, inputs)
@@ -88,9 +121,9 @@ def run_in_range(
     def rounded(inputs: Inputs) -> Inputs:
         return inputs._replace(q=inputs.q.astype(jnp.float16), k=inputs.k.astype(jnp.float16))
 
-    def forward(inputs: Inputs, ids: jax.Array | None) -> tuple[Outputs, _Saved]:
-        inputs, real = rounded(inputs), None if ids is None else ids != 0
-        outputs, pull = jax.vjp(lambda inputs: run(inputs, ids, options), inputs)
+    def forward(inputs: Inputs, layout: Layout) -> tuple[Outputs, _Saved]:
+        inputs, real = rounded(inputs), _real(layout, time)
+        outputs, pull = jax.vjp(lambda inputs: run(inputs, layout, options), inputs)
         q_norm = _largest_norm(inputs.q, real, key_heads)
         v_norm = jnp.maximum(
             _largest_norm(inputs.v, real, key_heads), _largest_norm(inputs.initial_state, None, key_heads)
@@ -111,6 +144,6 @@ def run_in_range(
         (gradients,) = pull(jax.tree.map(lambda x: _times(loss_scale, x, x.dtype), cotangents))
         return jax.tree.map(lambda x, dtype: _times(1 / loss_scale, x, dtype), gradients, dtypes), None
 
-    scaled = jax.custom_vjp(lambda inputs, ids: run(rounded(inputs), ids, options))
+    scaled = jax.custom_vjp(lambda inputs, layout: run(rounded(inputs), layout, options))
     scaled.defvjp(forward, backward)
-    return scaled(inputs, segment_ids)
+    return scaled(inputs, layout)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_attn.chunked import gates
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.chunked.recurrence import RunRagged, Runs
 from pallas_attn.core import refusals
 from pallas_attn.core.backend import Backend, Compiler
 from pallas_attn.core.collectives import SequenceAxis
@@ -46,6 +49,16 @@ class SplitsOverDevices(Protocol):
         """`run` with time split over a mesh axis, for one state a row."""
 
 
+@runtime_checkable
+class TakesRagged(Protocol):
+    """What an implementation may offer beside `run`, so that no sequence's tokens or states are copied for it."""
+
+    def run_ragged(
+        self, inputs: Inputs, sequences: RaggedBatch, options: Options
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """As `recurrence.RunRagged` says. A module of `kda/` also takes `l2norm`, as its `run` does."""
+
+
 class _Kda(Protocol):
     def run(
         self, inputs: kda.Inputs, segment_ids: jax.Array | None, options: Options, *, l2norm: bool
@@ -63,10 +76,15 @@ class _EitherGate:
     def run(
         self, inputs: Inputs, segment_ids: jax.Array | None, options: Options
     ) -> tuple[jax.Array, jax.Array | None]:
-        run = self._run_kda if gates.has_channel_gate(inputs.g) else self.per_head.run
-        if _rounds_to_float16(inputs, options):
-            return float16.run_in_range(run, inputs, segment_ids, options)
-        return run(inputs, segment_ids, options)
+        run = _of_kda(self.per_channel.run) if gates.has_channel_gate(inputs.g) else self.per_head.run
+        return _in_range(run, inputs, segment_ids, options)
+
+    def ragged(self, inputs: Inputs) -> RunRagged[Inputs, Options, jax.Array | None] | None:
+        has_channel_gate = gates.has_channel_gate(inputs.g)
+        module = self.per_channel if has_channel_gate else self.per_head
+        if not isinstance(module, TakesRagged):
+            return None
+        return functools.partial(_in_range, _of_kda(module.run_ragged) if has_channel_gate else module.run_ragged)
 
     def run_over_devices(
         self, inputs: Inputs, segment_ids: jax.Array | None, options: Options, axis: SequenceAxis
@@ -78,10 +96,28 @@ class _EitherGate:
             return float16.run_in_range(run, inputs, segment_ids, options, axis)
         return run(inputs, segment_ids, options)
 
-    def _run_kda(
-        self, inputs: Inputs, segment_ids: jax.Array | None, options: Options
-    ) -> tuple[jax.Array, jax.Array | None]:
-        return self.per_channel.run(kda.Inputs(*inputs), segment_ids, options, l2norm=options.l2norm)
+
+def runs_of(rule: DeltaRule, inputs: Inputs) -> Runs[Inputs, Options, jax.Array | None]:
+    """All that an implementation offers for these inputs."""
+    if isinstance(rule, _EitherGate):
+        return Runs(rule.run, rule.ragged(inputs), rule.run_over_devices)
+    ragged = rule.run_ragged if isinstance(rule, TakesRagged) else None
+    return Runs(rule.run, ragged, rule.run_over_devices if isinstance(rule, SplitsOverDevices) else None)
+
+
+def _of_kda(run: Callable[..., float16.Outputs]) -> Callable[[Inputs, float16.Layout, Options], float16.Outputs]:
+    return lambda inputs, layout, options: run(kda.Inputs(*inputs), layout, options, l2norm=options.l2norm)
+
+
+def _in_range(
+    run: Callable[[Inputs, float16.Layout, Options], float16.Outputs],
+    inputs: Inputs,
+    layout: float16.Layout,
+    options: Options,
+) -> float16.Outputs:
+    if _rounds_to_float16(inputs, options):
+        return float16.run_in_range(run, inputs, layout, options)
+    return run(inputs, layout, options)
 
 
 def _rounds_to_float16(inputs: Inputs, options: Options) -> bool:

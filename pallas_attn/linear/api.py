@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.chunked import recurrence
 from pallas_attn.chunked.arguments import PackedCall, checked_packing
@@ -40,6 +40,8 @@ class _Keywords(TypedDict, total=False):
     segment_ids: jax.Array | None
     max_segments: int | None
     cu_seqlens: jax.Array | Sequence[int] | None
+    slots: jax.Array | Sequence[int] | None
+    has_initial_state: jax.Array | Sequence[bool] | None
     sequence_axis: SequenceAxis | None
     implementation: str | None
     interpret: bool
@@ -73,6 +75,8 @@ def linear_attention(
     segment_ids: Int[Array, "batch time"] | None = None,
     max_segments: int | None = None,
     cu_seqlens: Int[Array, " sequences+1"] | Sequence[int] | None = None,
+    slots: Int[Array, " sequences"] | Sequence[int] | None = None,
+    has_initial_state: Bool[Array, " sequences"] | Sequence[bool] | None = None,
     sequence_axis: SequenceAxis | None = None,
     implementation: str | None = None,
     interpret: bool = False,
@@ -105,6 +109,11 @@ def linear_attention(
         States are then `[sequences, ...]`, and sequence `n` has state `n` even if it is empty. Later tokens are
         padding. If traced boundaries do not start at 0, fall or pass the end, all results are NaN. As with
         `max_segments`, an inf or NaN in one sequence reaches no other.
+      slots: with `cu_seqlens`, each sequence's row in `initial_state`, which is then a pool of any size. The state
+        returned is that pool, updated in place if the caller's `jax.jit` donates it. A sequence that is empty or has a
+        negative slot is skipped, and its output is 0. Slots must differ and lie within the pool: if traced ones do not,
+        those sequences change no state, and their output is NaN. Bad traced boundaries leave the whole pool as it is.
+      has_initial_state: with `slots`, False for a sequence that starts from zeros, whatever its row holds.
       sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or a
         tuple of axes with the major one first. On an explicit mesh, split the arrays instead. The result is the
         unsplit call's, and states are the same on every device.
@@ -128,9 +137,12 @@ def linear_attention(
         segment_ids,
         max_segments,
         cu_seqlens,
+        slots,
+        has_initial_state,
         batch=batch,
         time=time,
-        has_states=return_state or initial_state is not None,
+        initial_state=initial_state,
+        return_state=return_state,
         sequence_axis=sequence_axis,
     )
     causal = checks.flag("causal", causal)
@@ -143,7 +155,7 @@ def linear_attention(
         )
     scale = checks.scale(scale, key_dim)
     if callable(feature_map):
-        q, k = (_mapped(feature_map, x, packing.segment_ids) for x in (q, k))
+        q, k = (_mapped(feature_map, x, packing.ids(time, sequence_axis)) for x in (q, k))
     elif feature_map is not None and not (isinstance(feature_map, str) and feature_map == "elu+1"):
         raise ValueError(f"feature_map must be None, 'elu+1' or a callable, got {feature_map!r}")
     key_dim, value_dim = k.shape[3], v.shape[3]
@@ -159,8 +171,7 @@ def linear_attention(
         scale = float(scale != 0)
     elu = isinstance(feature_map, str)
     options = Options(backend, scale, return_state, packing.max_segments, causal, elu, normalize)
-    results = _linear_attention(attention, options, sequence_axis, inputs, packing.segment_ids, packing.ends)
-    out, final = packing.results(*results)
+    out, final = _linear_attention(attention, options, sequence_axis, inputs, packing)
     return (out, LinearState(final.kv, final.k_sum)) if return_state else out
 
 
@@ -232,13 +243,12 @@ def _linear_attention(
     options: Options,
     sequence_axis: SequenceAxis | None,
     inputs: Inputs,
-    segment_ids: jax.Array | None,
-    ends: jax.Array | None,
+    packing: PackedCall,
 ) -> tuple[jax.Array, State | None]:
     # Queries of zeros stand beside a causal call's extra keys.
     extra_keys = inputs.k.shape[1] - inputs.q.shape[1] if options.causal else 0
     if extra_keys:
         inputs = inputs._replace(q=jnp.pad(inputs.q, ((0, 0), (extra_keys, 0), (0, 0), (0, 0))))
     op = recurrence.Op(*_axes(inputs), reference.run, devices.over_devices)
-    out, final = recurrence.run_call(op, attention.run, inputs, segment_ids, ends, options, sequence_axis)
+    out, final = recurrence.run_call(op, recurrence.Runs(attention.run), inputs, packing, options, sequence_axis)
     return out[:, extra_keys:], final
