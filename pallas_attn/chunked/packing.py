@@ -33,8 +33,12 @@ def segment_ids_from_cu_seqlens(
     An empty document leaves no trace in the ids, so for a state for each, pass `cu_seqlens` to the op itself.
     """
     total_length = checks.count("total_length", total_length)
-    boundaries = checked_boundaries(cu_seqlens, total_length)
-    ids = searchsorted(boundaries, jnp.arange(total_length, dtype=jnp.int32), side="right")
+    return ids_at(checked_boundaries(cu_seqlens, total_length), jnp.arange(total_length, dtype=jnp.int32))
+
+
+def ids_at(boundaries: Int[Array, " boundaries"], places: Int[Array, " time"]) -> Int[Array, "1 time"]:
+    """The segment ids of the tokens at these places."""
+    ids = searchsorted(boundaries, places, side="right")
     return jnp.where(ids < len(boundaries), ids, 0).astype(jnp.int32)[None]
 
 
