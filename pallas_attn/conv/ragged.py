@@ -47,9 +47,8 @@ def convolve_ends(ends: Ends, options: Options, head: Inputs, tail: States, init
     y = shifted_sum(joined, Documents(), options)[:, held:]
     # A sequence shorter than `held` keeps the newest inputs of its initial state.
     in_initial = ends.lengths + jnp.arange(held, dtype=jnp.int32)[None]
-    return y, jnp.where(
-        (in_initial < held)[..., None], take_along_time(initial, in_initial), tail.astype(initial.dtype)
-    )
+    kept = take_along_time(initial, in_initial)
+    return y, jnp.where((in_initial < held)[..., None], kept, tail.astype(initial.dtype))
 
 
 def as_documents(sequences: Sequences) -> Documents:

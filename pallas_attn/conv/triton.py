@@ -12,10 +12,10 @@ Memory bounds its speed. Each program processes 16 to 256 consecutive tokens of 
 inputs in registers, so each array is read about once. A program first loads the `taps - 1` inputs before its tokens.
 In the backward pass it also runs `taps - 1` tokens past its last, because dx[t] needs the ds of later tokens.
 
-Rows of a batch start from a state of zeros, and `state.py` corrects their first outputs. For a ragged batch, the forward
-kernel also has a program for each sequence. That one computes the sequence's head, which is the `taps - 1` tokens that
-see its state, and then overwrites the state. No other program reads that state, so a pool can be updated in place. The
-other programs skip the heads, and so never need to mask a lag. In the backward pass XLA differentiates the heads.
+Rows of a batch start from a state of zeros, and `state.py` corrects their first outputs. For a ragged batch, the
+forward kernel also has a program for each sequence. That one computes the sequence's head, which is the `taps - 1`
+tokens that see its state, and then overwrites the state. No other program reads that state, so a pool can be updated in
+place. The other programs skip the heads, and so never mask a lag. In the backward pass XLA differentiates the heads.
 """
 
 import dataclasses
@@ -141,9 +141,8 @@ class _Program:
 
     def in_document(self, context_length: jax.Array, by_lag: list[jax.Array]) -> list[jax.Array]:
         """Clears the lags that lie before the token's document. It selects, so that a NaN there is dropped too."""
-        if self.arrays.context_lengths is None:
-            return by_lag
-        if self.config.skips_heads and self.arrays.d_y is None:
+        is_forward = self.arrays.d_y is None  # The backward pass also adds to the dx of the lags.
+        if self.arrays.context_lengths is None or (self.config.skips_heads and is_forward):
             return by_lag
         return [keep(context_length > lag, vector) for lag, vector in enumerate(by_lag)]
 
