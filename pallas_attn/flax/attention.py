@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,6 @@ from pallas_attn.flax.cache.key_rows import KeyRows
 from pallas_attn.flax.calls import CallArrays, Context, Draft, Projected, Table
 from pallas_attn.flax.documents import layout_of
 from pallas_attn.flax.hugging_face.attention import describe
-from pallas_attn.flax.hugging_face.config import Config
-from pallas_attn.flax.hugging_face.loading import StateDict, load
 from pallas_attn.flax.key_cache import AttentionCache, KeyCache, PagedAttentionCache, SomeKeyCache
 from pallas_attn.flax.layer import Layer
 from pallas_attn.flax.parallel.heads import KeyHeads, checked_key_heads
@@ -37,12 +35,14 @@ from pallas_attn.flax.parts import (
     checked_epsilon,
     default_kernel_init,
     into_heads,
+    with_unit_rms,
 )
 from pallas_attn.flax.query_key import QueryKey
 from pallas_attn.softmax import implementations
 from pallas_attn.softmax.api import checked_cap, checked_window, flash_attention
 
 _ROPE_BASE = 10000.0
+Positions: TypeAlias = Int[Array, "#batch time"] | Int[Array, "3 #batch time"]
 
 
 class Attention(Layer[Any]):
@@ -62,13 +62,19 @@ class Attention(Layer[Any]):
         in Hugging Face's Llama and Qwen.
       rope_dim: how many of each head's leading dims rotate. None is all.
       rope_scaling: for long texts, with the keys that Hugging Face's configs have. Its `rope_type` is "linear",
-        "llama3" or "yarn".
+        "llama3", "yarn", "proportional" or "longrope". The last gives a document its `long_factor` once it has more
+        than `original_max_position_embeddings` tokens. Cached keys cannot follow, so a row that passes that length in
+        a later call than its first returns NaN. With `short_factor` equal to `long_factor`, any calls will do.
       rope_frequencies: one for each pair of dims that rotates, in radians per position, in place of the three above.
+      rope_sections: lets a call pass three positions for each token, as Qwen3.5's images have. The pairs of dims take
+        the time, the height and the width in turn, and this says how many take each.
       normalize_qk: an RMS norm of q and of k, before RoPE. True takes each head alone, and "all_heads" takes them
         together, as OLMo does.
+      normalize_v: an RMS norm of each head of v, with no scale, as Gemma 4 has.
+      share_kv: takes v from the key's projection, before k's norm and RoPE. The layer then has no `value`.
       use_output_gate: multiplies the attention's output by `sigmoid(gate(x))`, as Qwen3-Next does.
       use_sinks: learns one more logit for each head, as gpt-oss does.
-      use_bias: in the projections.
+      use_bias: in the projections. "qkv" leaves it out of the output's, as Qwen2 does.
       epsilon: of the RMS norms.
       dtype: of the computation. None is the common dtype of the input and the parameters.
       param_dtype: of the parameters.
@@ -80,6 +86,7 @@ class Attention(Layer[Any]):
 
     _explained_ops = ("flash_attention",)
     _cache_axes = key_cache.AXES
+    _describe = staticmethod(describe)
 
     def __init__(
         self,
@@ -97,10 +104,13 @@ class Attention(Layer[Any]):
         rope_dim: int | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
         rope_frequencies: Sequence[float] | np.ndarray | jax.Array | None = None,
+        rope_sections: Sequence[int] | None = None,
         normalize_qk: bool | Literal["all_heads"] = False,
+        normalize_v: bool = False,
+        share_kv: bool = False,
         use_output_gate: bool = False,
         use_sinks: bool = False,
-        use_bias: bool = False,
+        use_bias: bool | Literal["qkv"] = False,
         epsilon: float = 1e-6,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -109,12 +119,14 @@ class Attention(Layer[Any]):
         interpret: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
+        if isinstance(use_bias, str) and use_bias != "qkv":
+            raise ValueError(f"use_bias must be True, False or 'qkv', got {use_bias!r}")
         super().__init__(
             num_heads,
             in_features,
             qkv_features,
             out_features,
-            use_bias=use_bias,
+            use_bias=False if isinstance(use_bias, str) else use_bias,
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=kernel_init,
@@ -122,6 +134,7 @@ class Attention(Layer[Any]):
             interpret=interpret,
             rngs=rngs,
         )
+        self._use_bias = bool(use_bias)  # for the projections other than the output's, which exists by now
         self.num_kv_heads = checked_key_heads("num_kv_heads", num_kv_heads, num_heads)
         self.causal = checks.flag("causal", causal)
         if window is not None:
@@ -130,9 +143,14 @@ class Attention(Layer[Any]):
         self.scale = None if scale is None else checks.number("scale", scale)
         self.soft_cap = checked_cap(soft_cap)
         self._set_rope(rope_base, rope_dim, rope_scaling, rope_frequencies)
+        self.rope_sections = rope.checked_sections(rope_sections)
+        if rope_sections is not None and (self._rope is None or self._long_rope is not None):
+            raise ValueError("rope_sections needs RoPE, with a scaling other than 'longrope'")
         self.query = self._projection(rngs, heads=num_heads, dim=self.head_dim)
         self.key = self._projection(rngs, key_heads=self.num_kv_heads, dim=self.head_dim)
-        self.value = self._projection(rngs, key_heads=self.num_kv_heads, dim=self.head_dim)
+        share_kv = checks.flag("share_kv", share_kv)
+        self.value = None if share_kv else self._projection(rngs, key_heads=self.num_kv_heads, dim=self.head_dim)
+        self.value_epsilon = checked_epsilon(epsilon) if checks.flag("normalize_v", normalize_v) else None
         self.query_norm = self._norm(normalize_qk, "heads", num_heads, checked_epsilon(epsilon))
         self.key_norm = self._norm(normalize_qk, "key_heads", self.num_kv_heads, checked_epsilon(epsilon))
         use_output_gate = checks.flag("use_output_gate", use_output_gate)
@@ -148,6 +166,7 @@ class Attention(Layer[Any]):
         frequencies: Sequence[float] | np.ndarray | jax.Array | None,
     ) -> None:
         self._special_rope: rope.Rope | None = None  # given or scaled, and so not a function of the base alone
+        self._long_rope: rope.LongRope | None = None
         if frequencies is not None:
             if base not in (None, _ROPE_BASE) or dim is not None or scaling is not None:
                 raise ValueError("rope_frequencies takes the place of rope_base, rope_dim and rope_scaling")
@@ -159,7 +178,7 @@ class Attention(Layer[Any]):
         if scaling is not None:
             if self.rope_base is None:
                 raise ValueError("rope_scaling needs a rope_base")
-            self._special_rope = rope.scaled(self.rope_base, self.rope_dim, scaling)
+            self._special_rope, self._long_rope = rope.short_and_long(self.rope_base, self.rope_dim, scaling)
 
     @property
     def _rope(self) -> rope.Rope | None:
@@ -174,31 +193,12 @@ class Attention(Layer[Any]):
             raise ValueError(f"normalize_qk must be True, False or 'all_heads', got {kind!r}")
         return AllHeadsNorm(head_axis, heads, self.head_dim, epsilon, self.param_dtype)
 
-    @classmethod
-    def from_hf(
-        cls,
-        config: Config,
-        state_dict: StateDict,
-        *,
-        layer_index: int | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike | None = None,
-        implementation: str | None = None,
-        interpret: bool = False,
-    ) -> Self:
-        """One `self_attn` module of Llama, Qwen3, Qwen3-Next, Qwen3.5, OLMo-Hybrid, gpt-oss or Gemma 2.
-
-        Args:
-          config: the model's text config, as a mapping. An option that the layer cannot honour is an error.
-          state_dict: that module's weights, by their names within it, such as `q_proj.weight`. They may be NumPy,
-            JAX or torch arrays.
-          layer_index: is needed if only some of the model's layers have a window.
-          dtype: as in the constructor.
-          param_dtype: None keeps each weight's own.
-          implementation: as in the constructor.
-          interpret: as in the constructor.
-        """
-        return load(cls, describe, config, state_dict, layer_index, dtype, param_dtype, implementation, interpret)
+    def _settings(self) -> dict[str, object]:
+        stated = {name: value for name, value in super()._settings().items() if not name.startswith("rope_")}
+        # Text needs no sections, so a layer without them fits any.
+        sections = {} if self.rope_sections is None else {"rope_sections": self.rope_sections}
+        meant = {"scale": checks.scale(self.scale, self.head_dim), "window": self._window_size}
+        return stated | sections | meant | {"RoPE": self._rope, "longrope": self._long_rope}
 
     def init_cache(self, batch: int, capacity: int, *, dtype: DTypeLike | None = None) -> AttentionCache:
         """An empty cache for documents of up to `capacity` tokens.
@@ -255,7 +255,7 @@ class Attention(Layer[Any]):
         x: Float[Array, "batch time in_features"],
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
-        positions: Int[Array, "#batch time"] | None = None,
+        positions: Positions | None = None,
         cache: None = None,
         sequence_axis: SequenceAxis | None = None,
     ) -> Float[Array, "batch time out_features"]: ...
@@ -266,7 +266,7 @@ class Attention(Layer[Any]):
         x: Float[Array, "batch time in_features"],
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
-        positions: Int[Array, "#batch time"] | None = None,
+        positions: Positions | None = None,
         cache: SomeKeyCache,
         slots: Int[Array, " batch"] | None = None,
         sequence_axis: SequenceAxis | None = None,
@@ -277,7 +277,7 @@ class Attention(Layer[Any]):
         x: Float[Array, "batch time in_features"],
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
-        positions: Int[Array, "#batch time"] | None = None,
+        positions: Positions | None = None,
         cache: KeyCache | None = None,
         slots: Int[Array, " batch"] | None = None,
         sequence_axis: SequenceAxis | None = None,
@@ -289,7 +289,8 @@ class Attention(Layer[Any]):
           segment_ids: a document ends where the non-zero id changes. Id 0 is padding, whose output is 0. None continues
             the cached document.
           positions: the integers by which RoPE rotates each token, in place of the layer's own count. They change
-            neither what a query sees nor where the cache keeps a key.
+            neither what a query sees nor where the cache keeps a key. With `rope_sections`, they may be
+            `[3, batch, time]`: each token's time, height and width.
           cache: from `init_cache` or `init_paged_cache`, or from the last call.
           slots: makes the cache a pool of any size, whose row `slots[b]` goes with row `b` of `x`.
           sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or
@@ -307,7 +308,7 @@ class Attention(Layer[Any]):
         cache: SomeKeyCache,
         *,
         slots: Int[Array, " batch"] | None = None,
-        positions: Int[Array, "#batch time"] | None = None,
+        positions: Positions | None = None,
     ) -> tuple[Float[Array, "batch time out_features"], Draft[SomeKeyCache]]:
         """As for the other layers, with `positions` as in a call. The tokens need room only once they are accepted."""
         self._check_positions(positions)
@@ -316,6 +317,19 @@ class Attention(Layer[Any]):
     def _check_positions(self, positions: jax.Array | None) -> None:
         if positions is not None and self._rope is None:
             raise ValueError("positions would change nothing, as this layer has no RoPE")
+
+    def _checked_positions(self, given: jax.Array, batch: int, time: int) -> tuple[jax.Array, jax.Array | None]:
+        """Three positions for each token become [batch, time, 3]."""
+        if np.ndim(given) != 3:
+            return super()._checked_positions(given, batch, time)
+        if self.rope_sections is None or len(given) != 3:
+            raise ValueError(
+                f"positions must be [batch, time], or [3, batch, time] for a layer with rope_sections, "
+                f"got {list(np.shape(given))} and rope_sections={self.rope_sections}"
+            )
+        check = super()._checked_positions
+        positions, are_exact = zip(*(check(given[axis], batch, time) for axis in range(3)), strict=True)
+        return jnp.stack(positions, 2), None if are_exact[0] is None else jnp.stack(are_exact).all(0)
 
     def _table(self) -> Table:
         return implementations.IMPLEMENTATIONS
@@ -330,11 +344,17 @@ class Attention(Layer[Any]):
         return {"key": "batch time key_heads K", "value": "batch time key_heads V"}
 
     def _projected(self, x: jax.Array, context: Context) -> Projected:
-        return into_heads(x, context.decode_backend, query=self.query, key=self.key, value=self.value, gate=self.gate)
+        modules = {"query": self.query, "key": self.key, "value": self.value, "gate": self.gate}
+        projected = into_heads(x, context.decode_backend, **modules)
+        v = projected.get("value", projected["key"])
+        if self.value_epsilon is not None:
+            v = with_unit_rms(v, self.value_epsilon).astype(v.dtype)
+        return projected | {"value": v}
 
     def _query_key(self, context: Context) -> QueryKey:
         norms = {"query": self.query_norm, "key": self.key_norm}
-        return QueryKey({name: norm for name, norm in norms.items() if norm is not None}, self._rope, context.heads)
+        present = {name: norm for name, norm in norms.items() if norm is not None}
+        return QueryKey(present, self._rope, context.heads, self._long_rope, self.rope_sections, context.sequence_axis)
 
     def _attend(self, context: Context, q: jax.Array, k: jax.Array, v: jax.Array, **overrides: Any) -> Any:
         options: dict[str, Any] = {
@@ -383,8 +403,7 @@ class Attention(Layer[Any]):
     def _mix(self, projected: Projected, cache: KeyCache | None, context: Context) -> tuple[jax.Array, KeyCache | None]:
         if cache is None:
             layout = layout_of(projected["key"], context.segment_ids, context.sequence_axis, self.window is not None)
-            positions = layout.positions if context.positions is None else context.positions
-            q, k = self._query_key(context)(projected, positions)
+            q, k = self._query_key(context)(projected, layout, context.positions)
             out = self._attend(context, q, k, projected["value"], segment_ids=layout.documents)
         else:
             out, cache = self._cached(cache, context).run(projected)

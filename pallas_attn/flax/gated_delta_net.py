@@ -1,6 +1,6 @@
 """The Gated DeltaNet layer of Qwen3-Next, Qwen3.5 and OLMo-Hybrid."""
 
-from typing import Literal, Self
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,7 @@ from pallas_attn.core import checks
 from pallas_attn.flax import delta_layer
 from pallas_attn.flax.calls import Context, Projected
 from pallas_attn.flax.delta_layer import DeltaLayer, Gates, initial_decay_bias, initial_log_rate, softplus_log_decay
-from pallas_attn.flax.hugging_face.config import Config
 from pallas_attn.flax.hugging_face.gated_delta_net import describe
-from pallas_attn.flax.hugging_face.loading import StateDict, load
 from pallas_attn.flax.parallel.heads import checked_key_heads
 from pallas_attn.flax.parts import HeadNorm, Initializer, checked_epsilon, default_kernel_init, into_heads
 
@@ -47,6 +45,7 @@ class GatedDeltaNet(DeltaLayer):
       rngs: for the initial values.
     """
 
+    _describe = staticmethod(describe)
     _decay_axes = "batch time heads"
 
     def __init__(
@@ -101,32 +100,6 @@ class GatedDeltaNet(DeltaLayer):
         self.norm = HeadNorm(self.head_dim, checked_epsilon(epsilon), param_dtype)
         self.log_rate = nnx.Param(initial_log_rate(rngs, num_heads))
         self.decay_bias = nnx.Param(initial_decay_bias(rngs, num_heads))
-
-    @classmethod
-    def from_hf(
-        cls,
-        config: Config,
-        state_dict: StateDict,
-        *,
-        layer_index: int | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike | None = None,
-        implementation: str | None = None,
-        interpret: bool = False,
-    ) -> Self:
-        """One `linear_attn` module of a Qwen3-Next, Qwen3.5 or OLMo-Hybrid model from Hugging Face.
-
-        Args:
-          config: the model's text config, as a mapping. An option that the layer cannot honour is an error.
-          state_dict: that module's weights, by their names within it, such as `A_log`. They may be NumPy, JAX or
-            torch arrays.
-          layer_index: is checked against the config's `layer_types`.
-          dtype: as in the constructor.
-          param_dtype: None keeps each weight's own.
-          implementation: as in the constructor.
-          interpret: as in the constructor.
-        """
-        return load(cls, describe, config, state_dict, layer_index, dtype, param_dtype, implementation, interpret)
 
     def _projected(self, x: jax.Array, context: Context) -> Projected:
         modules = {name: getattr(self, name) for name in ("query", "key", "value", "gate", "write", "decay")}

@@ -1,7 +1,5 @@
 """The Kimi Delta Attention layer of Kimi Linear and GLM."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -17,9 +15,7 @@ from pallas_attn.flax.delta_layer import (
     initial_log_rate,
     softplus_log_decay,
 )
-from pallas_attn.flax.hugging_face.config import Config
 from pallas_attn.flax.hugging_face.kimi_delta_attention import describe
-from pallas_attn.flax.hugging_face.loading import StateDict, load
 from pallas_attn.flax.parts import HeadNorm, Initializer, checked_epsilon, default_kernel_init, into_heads
 
 
@@ -47,6 +43,7 @@ class KimiDeltaAttention(DeltaLayer):
     """
 
     gate_activation = "sigmoid"
+    _describe = staticmethod(describe)
     _decay_axes = "batch time heads K"
 
     def __init__(
@@ -102,25 +99,6 @@ class KimiDeltaAttention(DeltaLayer):
             jnp.zeros(num_heads, jnp.float32) if is_bounded else initial_log_rate(rngs, num_heads)
         )
         self.decay_bias = nnx.Param(initial_decay_bias(rngs, num_heads, dim))
-
-    @classmethod
-    def from_hf(
-        cls,
-        config: Config,
-        state_dict: StateDict,
-        *,
-        layer_index: int | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike | None = None,
-        implementation: str | None = None,
-        interpret: bool = False,
-    ) -> Self:
-        """One linear `self_attn` module of a Kimi Linear or GLM-5-Next model from Hugging Face.
-
-        The weights may have the names of transformers' module, or those of the model's files. The arguments are as in
-        `GatedDeltaNet.from_hf`.
-        """
-        return load(cls, describe, config, state_dict, layer_index, dtype, param_dtype, implementation, interpret)
 
     def _projected(self, x: jax.Array, context: Context) -> Projected:
         modules = {name: getattr(self, name) for name in ("query", "key", "value", "write", "gate_down", "decay_down")}

@@ -22,12 +22,13 @@ from pallas_attn.flax.cache import rows as cache_rows
 from pallas_attn.flax.cache.isolation import PackedRows, has_non_finite, zero_non_finite
 from pallas_attn.flax.calls import MOST_DRAFT_TOKENS, Cache, CallArrays, Choice, Context, Draft, Projected, Table
 from pallas_attn.flax.documents import continuation_of
+from pallas_attn.flax.hugging_face.convertible import Convertible
 from pallas_attn.flax.parallel.heads import LocalHeads
 from pallas_attn.flax.parallel.sharded import ShardedLayer
 from pallas_attn.flax.parts import Initializer, Projection, out_of_heads
 
 
-class Layer(ShardedLayer[Cache], dispatch.RunsOps):
+class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
     """Projects its input into heads, mixes the tokens with an op, and projects the heads back.
 
     A subclass creates its parameters, sets `_cache_axes`, and defines each method that raises `NotImplementedError`.
@@ -344,12 +345,15 @@ class Layer(ShardedLayer[Cache], dispatch.RunsOps):
             segment_ids = checks.ids("segment_ids", segment_ids, batch=batch, time=time)
         positions = arrays.positions
         if positions is not None:
-            positions, is_exact = _checked_positions(positions, batch, time)
+            positions, is_exact = self._checked_positions(positions, batch, time)
             x = keep(is_exact, x, jnp.nan)
         if cache is None and arrays.slots is not None:
             raise ValueError("slots needs a cache, whose rows they name; pass cache=layer.init_cache(...)")
         slots = None if cache is None else self._checked_slots(arrays.slots, cache, batch)
         return CallArrays(x, segment_ids, positions, slots)
+
+    def _checked_positions(self, given: jax.Array, batch: int, time: int) -> tuple[jax.Array, jax.Array | None]:
+        return _checked_positions(given, batch, time)
 
     def _checked_slots(self, slots: jax.Array | None, cache: Cache, batch: int) -> jax.Array | None:
         self._check_type(cache)

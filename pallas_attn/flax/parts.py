@@ -169,6 +169,12 @@ def checked_epsilon(epsilon: float) -> float:
     return epsilon
 
 
+def with_unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    """RMS normalisation of the last axis, in float32."""
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+
+
 class HeadNorm(Part):
     """RMS normalisation of each head, in float32, with one scale for all heads."""
 
@@ -178,9 +184,7 @@ class HeadNorm(Part):
         self.scale = nnx.Param(jnp.ones(head_dim, param_dtype))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        scale = self.scale[...].astype(jnp.float32)[None, None, None]
-        return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * scale
+        return with_unit_rms(x, self.epsilon) * self.scale[...].astype(jnp.float32)[None, None, None]
 
 
 class AllHeadsNorm(Part):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,16 @@ _SCALINGS = {
         ("factor", _ORIGINAL_LENGTH),
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
+    "proportional": ((), ("factor", "partial_rotary_factor")),
+    "longrope": (("short_factor", "long_factor", _ORIGINAL_LENGTH), ("factor", "attention_factor")),
 }
+
+
+class LongRope(NamedTuple):
+    """The second set of frequencies of "longrope", for the documents that have more tokens than `original_length`."""
+
+    frequencies: tuple[float, ...]
+    original_length: int
 
 
 def checked(base: float | None, dim: int | None, head_dim: int) -> tuple[float | None, int]:
@@ -55,7 +64,11 @@ def scaled(base: float, dim: int, scaling: Mapping[str, Any]) -> Rope:
     kind, settings = _checked_scaling(scaling)
     if kind == "default":
         return plain(base, dim)
+    if kind == "longrope":
+        raise ValueError("rope_type='longrope' is supported by Attention alone")
     frequencies = np.array(plain(base, dim).frequencies)
+    if kind == "proportional":  # The later pairs stand still, and the others keep the frequencies of the whole dim.
+        frequencies[int(settings.get("partial_rotary_factor", 1) * dim // 2) :] = 0
     slowed_share = np.ones_like(frequencies)
     amplitude = 1.0
     if kind == "llama3":
@@ -64,11 +77,30 @@ def scaled(base: float, dim: int, scaling: Mapping[str, Any]) -> Rope:
     elif kind == "yarn":
         slowed_share = _yarn_share(base, dim, settings)
         amplitude = _yarn_amplitude(settings)
-    mixed = frequencies * (1 - slowed_share) + frequencies / settings["factor"] * slowed_share
+    mixed = frequencies * (1 - slowed_share) + frequencies / settings.get("factor", 1) * slowed_share
     return Rope(tuple(mixed.tolist()), amplitude)
 
 
-def _checked_scaling(scaling: Mapping[str, Any]) -> tuple[str, dict[str, float]]:
+def short_and_long(base: float, dim: int, scaling: Mapping[str, Any]) -> tuple[Rope, LongRope | None]:
+    """`scaled`, and also "longrope", which has one divisor of each frequency for short documents and one for long."""
+    kind, settings = _checked_scaling(scaling)
+    if kind != "longrope":
+        return scaled(base, dim, scaling), None
+
+    def divided_by(name: str) -> tuple[float, ...]:
+        if len(settings[name]) != dim // 2:
+            raise ValueError(
+                f"RoPE's {name} must have {dim // 2} numbers, one for each pair, got {len(settings[name])}"
+            )
+        return tuple(np.divide(plain(base, dim).frequencies, settings[name]).tolist())
+
+    length = checks.count(f"RoPE's {_ORIGINAL_LENGTH}", int(settings[_ORIGINAL_LENGTH]), least=2)
+    amplitude = settings.get("attention_factor", math.sqrt(1 + math.log(max(settings.get("factor", 1), 1), length)))
+    short, long = divided_by("short_factor"), divided_by("long_factor")
+    return Rope(short, amplitude), None if long == short else LongRope(long, length)
+
+
+def _checked_scaling(scaling: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     if not isinstance(scaling, Mapping):
         raise TypeError(f"rope_scaling must be a mapping with a rope_type, got {scaling!r}")
     kind = scaling.get("rope_type")
@@ -80,14 +112,26 @@ def _checked_scaling(scaling: Mapping[str, Any]) -> tuple[str, dict[str, float]]
         raise ValueError(f"RoPE's {kind!r} scaling needs {', '.join(missing)}")
     if unknown := sorted(stated.keys() - {*needed, *optional}):
         raise ValueError(f"RoPE's {kind!r} scaling has no setting {', '.join(unknown)}")
-    settings: dict[str, float] = {}
-    for name, value in stated.items():
-        settings[name] = checks.flag(name, value) if name == "truncate" else checks.number(name, value)
-        if settings[name] < 0 or (settings[name] == 0 and name in needed):
-            raise ValueError(f"RoPE's {name} must be positive, got {value}")
+    settings = {name: _checked_setting(name, value, name in (*needed, "factor")) for name, value in stated.items()}
+    if settings.get("partial_rotary_factor", 1) > 1:
+        raise ValueError(f"RoPE's partial_rotary_factor must be at most 1, got {settings['partial_rotary_factor']}")
     if kind == "llama3" and settings["high_freq_factor"] < settings["low_freq_factor"]:
         raise ValueError(f"RoPE's high_freq_factor must be at least its low_freq_factor, got {dict(scaling)}")
     return kind, settings
+
+
+def _checked_setting(name: str, value: object, refuses_zero: bool) -> float | list[float]:
+    def positive(value: object) -> float:
+        number = checks.number(name, value)
+        if number < 0 or (number == 0 and refuses_zero):
+            raise ValueError(f"RoPE's {name} must be positive, got {value}")
+        return number
+
+    if name not in ("short_factor", "long_factor"):
+        return checks.flag(name, value) if name == "truncate" else positive(value)
+    if not isinstance(value, list | tuple | np.ndarray):
+        raise TypeError(f"RoPE's {name} must be a list with a number for each pair of dims, got {value!r}")
+    return [positive(item) for item in value]
 
 
 def _ramp(x: np.ndarray, start: float, stop: float) -> np.ndarray:
@@ -117,10 +161,29 @@ def _yarn_amplitude(settings: Mapping[str, float]) -> float:
     return 1 + growth
 
 
+def checked_sections(sections: Sequence[int] | None) -> tuple[int, ...] | None:
+    if sections is None:
+        return None
+    if not isinstance(sections, list | tuple) or len(sections) != 3:
+        raise ValueError(f"rope_sections must count the pairs for the time, the height and the width, got {sections!r}")
+    return tuple(checks.count("rope_sections", count, least=0) for count in sections)
+
+
+def positions_by_pair(positions: jax.Array, sections: Sequence[int], pairs: int) -> jax.Array:
+    """Deals a token's time, height and width, [batch, time, 3], to the pairs in turn, as Qwen3.5 does.
+
+    Once the height or the width has had its section of the pairs, its further turns go to the time.
+    """
+    turn, coordinate = np.divmod(np.arange(pairs), 3)
+    coordinate = np.where(turn < np.take(sections, coordinate), coordinate, 0)[None, None]
+    time, height, width = jnp.split(positions, 3, 2)
+    return jnp.where(coordinate == 0, time, jnp.where(coordinate == 1, height, width))
+
+
 def rotate(x: jax.Array, positions: jax.Array, rope: Rope) -> jax.Array:
-    """Rotates float32 [batch, time, heads, dim] by its positions, [batch, time]."""
+    """Rotates float32 [batch, time, heads, dim] by its positions, [batch, time] or [batch, time, pairs]."""
     half = len(rope.frequencies)
     steps = jax.tree.map(lambda vector: vector[None, None, None], phase_steps(rope))
-    cos, sin = cos_and_sin(positions[..., None, None], steps, rope.amplitude)
+    cos, sin = cos_and_sin(jnp.atleast_3d(positions)[:, :, None], steps, rope.amplitude)
     first, second, rest = jnp.split(x, [half, 2 * half], 3)
     return jnp.concatenate([*rotate_pairs(first, second, cos, sin), rest], 3)

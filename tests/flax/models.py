@@ -31,14 +31,34 @@ _EXPERTS = {
     "moe_intermediate_size": 8,
     "shared_expert_intermediate_size": 8,
 }
+_FEW_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+_BAMBA = {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_d_conv": 3, "mamba_chunk_size": 8}
 _SIZES = {
+    "mixtral": _FEW_EXPERTS,
+    "minimax_m2": _FEW_EXPERTS,
+    "granitemoe": _FEW_EXPERTS,
+    "qwen2_moe": _EXPERTS,
+    "glm4_moe": {"first_k_dense_replace": 2},
+    "gemma4_text": {"vocab_size_per_layer_input": 50, "hidden_size_per_layer_input": 4},
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*",
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 4,
+        "n_groups": 2,
+        "ssm_state_size": 12,
+        "chunk_size": 8,
+        "layer_norm_epsilon": 1e-2,
+    },
+    "granitemoehybrid": _BAMBA | _FEW_EXPERTS | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 8},
+    "bamba": _BAMBA | {"attn_layer_indices": [1]},
+    "mamba2": {"num_heads": 3, "n_groups": 1, "state_size": 12, "chunk_size": 8},
     "qwen3_moe": _EXPERTS,
     "qwen3_next": _HYBRID | _EXPERTS,
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS,
     "qwen4_text": _HYBRID,
     "olmo_hybrid": _HYBRID,
-    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "gpt_oss": _FEW_EXPERTS,
 }
 
 

@@ -1,4 +1,4 @@
-"""`from_hf` against transformers' own modules, inside tiny random models."""
+"""`from_hf` and `to_hf` against transformers' own modules, inside tiny random models."""
 
 import functools
 import json
@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from tests.flax.layers import Attention, GatedDeltaNet, KimiDeltaAttention, cache_for, tokens
+from tests.flax.layers import (
+    Attention,
+    GatedDeltaNet,
+    KimiDeltaAttention,
+    cache_for,
+    layer_of,
+    nnx,
+    shaken,
+    tokens,
+    with_lora,
+)
 from tests.flax.models import TINY, stored_config, tiny_model
 from tests.support.running import Draw
 
@@ -32,8 +42,8 @@ def observed(model, index, **inputs):
     """A layer's mixer, and what it takes and gives while the model runs."""
     import torch
 
-    layer = model.model.layers[index]
-    module = layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+    block = model.base_model.layers[index]
+    module = next(filter(None, (getattr(block, name, None) for name in ("linear_attn", "self_attn", "mamba", "mixer"))))
     seen = []
 
     def record(module, args, kwargs, output):
@@ -45,6 +55,10 @@ def observed(model, index, **inputs):
     return module, *(tensor.numpy() for tensor in seen)
 
 
+def class_for(module):
+    return GatedDeltaNet if hasattr(module, "A_log") else Attention
+
+
 @jax.jit
 def whole_and_decoded(layer, x):
     prefill, cache = layer(x[:, :-4], cache=cache_for(layer, 2))
@@ -52,6 +66,22 @@ def whole_and_decoded(layer, x):
     return layer(x), jnp.concatenate([prefill, steps[:, :, 0].swapaxes(0, 1)], 1)
 
 
+def longrope(length, name):
+    factors = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [1.2, 4.0, 9.0]}
+    sizes = {"head_dim": 12, "hidden_size": 48, "partial_rotary_factor": 0.5, "max_position_embeddings": 128}
+    return sizes | {"rope_scaling": factors | {"type": name}, "original_max_position_embeddings": length}
+
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+GEMMA3 = {
+    "sliding_window": 5,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 7,
+    "rope_theta": 300.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = {"sliding_window": 5, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 MODULES = {
     "llama": ("llama", 1, {"attention_bias": True}),
     "llama3": ("llama", 0, {"rope_parameters": LLAMA3 | {"rope_theta": 100.0, "original_max_position_embeddings": 32}}),
@@ -69,16 +99,147 @@ MODULES = {
     "gpt_oss, windowed": ("gpt_oss", 0, {"sliding_window": 5}),
     "gpt_oss": ("gpt_oss", 1, {"sliding_window": 5}),
     "gemma2, windowed": ("gemma2", 0, {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 7}),
+    "mistral": ("mistral", 0, {"sliding_window": 5}),
+    "ministral": ("ministral", 1, MIXED),
+    "mixtral": ("mixtral", 1, {"sliding_window": 5}),
+    "olmo2": ("olmo2", 0, {}),
+    "olmo3, windowed": ("olmo3", 0, MIXED | {"rope_scaling": YARN}),
+    "olmo3": ("olmo3", 1, MIXED | {"rope_scaling": YARN}),
+    "minimax_m2": ("minimax_m2", 0, {"rotary_dim": 8, "use_qk_norm": True}),
+    "qwen2": ("qwen2", 1, {"sliding_window": 5, "max_window_layers": 1}),
+    "qwen2_moe, windowed": ("qwen2_moe", 0, {"use_sliding_window": True, "sliding_window": 5}),
+    "glm4_moe": ("glm4_moe", 0, {"attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe, no norm": ("glm4_moe", 0, {"partial_rotary_factor": 1.0, "rope_theta": 1e4}),
+    "smollm3": ("smollm3", 0, {"no_rope_layers": [1, 0]}),
+    "smollm3, no rope": ("smollm3", 1, {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5}),
+    "granite": ("granite", 0, {"attention_multiplier": 0.1}),
+    "granitemoe": ("granitemoe", 0, {"attention_multiplier": 0.1}),
+    "phi3, short": ("phi3", 0, longrope(24, "su")),
+    "phi3, long": ("phi3", 0, longrope(19, "longrope") | {"sliding_window": 9}),
+    "gemma3, windowed": ("gemma3_text", 0, GEMMA3),
+    "gemma3": ("gemma3_text", 1, GEMMA3),
+    "gemma4, windowed": ("gemma4_text", 0, GEMMA4),
+    "gemma4": ("gemma4_text", 1, GEMMA4),
+    "nemotron_h": ("nemotron_h", 1, {}),
+    "granitemoehybrid": ("granitemoehybrid", 1, {"attention_multiplier": 0.1, "position_embedding_type": "rope"}),
+    "granitemoehybrid, no rope": ("granitemoehybrid", 1, {"attention_multiplier": 0.25}),
+    "bamba": ("bamba", 1, {}),
 }
 
 
 @pytest.mark.parametrize(("model_type", "index", "options"), MODULES.values(), ids=MODULES)
 def test_a_module_of_each_family(model_type, index, options):
+    """The config as transformers saves it, and as it was written, which has older keys and leaves defaults out."""
     model = tiny_model(model_type, **options)
     module, x, want = observed(model, index)
-    cls = GatedDeltaNet if hasattr(module, "A_log") else Attention
-    layer = cls.from_hf(json.loads(model.config.to_json_string()), module.state_dict(), layer_index=index)
+    config, weights = json.loads(model.config.to_json_string()), module.state_dict()
+    layer, said = loaded_with_warnings(class_for(module), config, weights, layer_index=index)
+    assert not said
     pa.testing.assert_close(whole_and_decoded(layer, x), (want, want), limit=1e-4)
+    for each in config, stored_config(model_type, **options):  # `to_hf` refuses a config that means another layer.
+        exported = layer.to_hf(each, layer_index=index)
+        assert all(type(array) is np.ndarray and array.flags.c_contiguous for array in exported.values())
+        chex.assert_trees_all_close(exported, {name: weight.numpy() for name, weight in weights.items()}, atol=2e-7)
+
+
+def load_into(module, weights):
+    torch = pytest.importorskip("torch")
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+
+
+@pytest.mark.parametrize("case", ["qwen3_next", "qwen3_next, delta", "phi3, short", "gemma4"])
+def test_transformers_gives_our_output_after_fine_tuning_with_lora(case):
+    model_type, index, options = MODULES[case]
+    model = tiny_model(model_type, **options)
+    module, x, before = observed(model, index)
+    config = model.config.to_dict()
+    layer = shaken(with_lora(class_for(module).from_hf(config, module.state_dict(), layer_index=index)))
+    load_into(module, layer.to_hf(config, layer_index=index))
+    _, _, want = observed(model, index)
+    assert np.abs(want - before).max() > 1
+    pa.testing.assert_close(jax.jit(type(layer).__call__)(layer, x), want, limit=1e-4)
+
+
+def test_an_export_keeps_each_dtype_and_rounds_no_update_away():
+    weights = drawn(LLAMA_SHAPES, "bfloat16")
+    layer = Attention.from_hf(LLAMA, weights)
+    chex.assert_trees_all_equal(layer.to_hf(LLAMA), weights, strict=True)
+    layer.key = nnx.LoRA(12, 1, 12, base_module=layer.key, rngs=nnx.Rngs(0))
+    layer.key.lora_a[...], layer.key.lora_b[...] = jnp.ones((12, 1)), jnp.full((1, 12), 2.0**-14)
+    want = weights["k_proj.weight"].astype(np.float32) + np.float32(2.0**-14)
+    np.testing.assert_array_equal(layer.to_hf(LLAMA)["k_proj.weight"], want, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": 5}, "window is None, and this layer's is 5"),
+        ({"rope_base": 100.0}, "whose RoPE is"),
+        ({"scale": 1.0}, "whose scale is"),
+        ({"causal": False}, "whose causal is True"),
+        ({"num_kv_heads": 1}, "num_kv_heads is 2, and this layer's is 1"),
+        ({"use_bias": "qkv"}, "bias is absent, and this layer's is present"),
+        ({"use_sinks": True}, "sinks is"),
+        ({"normalize_qk": True}, "norm is"),
+        ({"normalize_v": True}, "value_epsilon is None"),
+        ({"share_kv": True}, "value is present"),
+    ],
+)
+def test_a_layer_that_the_config_does_not_describe_is_not_exported(options, message):
+    layer = Attention(2, 12, **options, kernel_init=jax.nn.initializers.zeros, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=message):
+        layer.to_hf(LLAMA)
+
+
+def test_what_cannot_be_exported_says_why():
+    layer = Attention(2, 12, scale=6**-0.5, rngs=nnx.Rngs(0))
+    assert layer.to_hf(LLAMA).keys() == LLAMA_SHAPES.keys()
+    layer.query = nnx.Linear(12, 12, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="query is a Linear"):
+        layer.to_hf(LLAMA)
+    with pytest.raises(ValueError, match=r"No family .* LinearAttention"):
+        layer_of("linear").to_hf(LLAMA)
+
+
+@pytest.mark.parametrize("decodes_on", ["xla", "triton"])
+def test_an_images_three_positions(decodes_on):
+    torch = pytest.importorskip("torch")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": [4, 3, 1]}
+    model = tiny_model("qwen3_5_text", rope_parameters=rope)
+    positions = np.random.default_rng(1).integers(300, size=(3, 2, TIME))
+    module, x, want = observed(model, 1, position_ids=torch.from_numpy(positions), attention_mask=torch.ones(2, TIME))
+    load = functools.partial(Attention.from_hf, model.config.to_dict(), module.state_dict())
+    layer = load()
+    call = jax.jit(lambda layer, x, positions, cache: layer(x, positions=positions, cache=cache))
+    prefill, cache = call(layer, x[:, :-1], positions[..., :-1], cache_for(layer, 2))
+    decoder = load(implementation=decodes_on, interpret=decodes_on == "triton")
+    step, _ = call(decoder, x[:, -1:], positions[..., -1:], cache)
+    pa.testing.assert_close((prefill, step), (want[:, :-1], want[:, -1:]), limit=1e-4)
+    with pytest.raises(ValueError, match=r"for a layer with rope_sections, got \[3, 2, 24\] and rope_sections=None"):
+        Attention(2, 24, rngs=nnx.Rngs(0))(x, positions=positions)
+
+
+def test_longrope_goes_by_each_documents_own_length():
+    config = stored_config("phi3", **longrope(19, "longrope"))
+    model = tiny_model("phi3", **longrope(19, "longrope"))
+    module, x, long = observed(model, 0)
+    layer = Attention.from_hf(config, module.state_dict())
+    call = jax.jit(lambda layer, x, ids, cache: layer(x, ids, cache=cache))
+    ids = np.array([[1] * 24, [1] * 19 + [0] * 5])
+    empty = cache_for(layer, 2, capacity=80)
+    out, cache = call(layer, x, ids, empty)
+    packed, _ = call(layer, x, np.array([[1] * 19 + [2] * 5] * 2), empty)
+    pa.testing.assert_close((out[0], out[1, :19]), (long[0], packed[1, :19]), limit=1e-4)
+    assert np.abs(out[1, :19] - long[1, :19]).max() > 0.1
+    # The second row now passes the original length with short keys in its cache.
+    for _ in range(2):
+        out, cache = call(layer, x, ids, cache)
+        assert np.isfinite(out[0]).all()
+        assert np.isnan(out[1, :19]).all()
+
+    config["rope_scaling"]["short_factor"] = config["rope_scaling"]["long_factor"]
+    pinned = Attention.from_hf(config, module.state_dict())
+    pa.testing.assert_close(whole_and_decoded(pinned, x[:, :21]), (long[:, :21],) * 2, limit=1e-4)
 
 
 def test_the_callers_own_positions():
@@ -107,6 +268,10 @@ def test_the_callers_own_positions():
         ("qwen3_5_text", {"attn_output_gate": True}),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
         ("gemma2", {}),
+        ("mixtral", {}),
+        ("smollm3", {}),
+        ("glm4_moe", {}),
+        ("minimax_m2", {"rotary_dim": 4}),
     ],
 )
 def test_an_older_or_sparser_config_means_what_transformers_makes_of_it(model_type, older):
@@ -134,7 +299,6 @@ def loaded_with_warnings(cls, config, weights, **options):
     return layer, "\n".join(str(warning.message) for warning in record)
 
 
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 # The family, the layer, the keys as a config.json has them, and the key that a warning names.
 EDITED = {
     "dropout": ("qwen3", 0, {"attention_dropout": 0.1}, "attention_dropout"),
@@ -155,7 +319,7 @@ EDITED = {
 @pytest.mark.parametrize(("model_type", "index", "keys", "warned"), EDITED.values(), ids=EDITED)
 def test_an_edited_config_gives_transformers_outputs(model_type, index, keys, warned):
     module, x, want = observed(tiny_model(model_type, **keys), index)
-    cls = GatedDeltaNet if hasattr(module, "A_log") else Attention
+    cls = class_for(module)
     config = stored_config(model_type, **keys)
     layer, said = loaded_with_warnings(cls, config, module.state_dict(), layer_index=index)
     assert config == stored_config(model_type, **keys)
@@ -183,12 +347,14 @@ def test_every_default_is_that_of_transformers(model_type, layers):
     stated = {"model_type": model_type} | ({"num_hidden_layers": layers} if layers else {})
     theirs = transformers.AutoConfig.for_model(**stated)
     family, ours = families.identify(stated, families.FAMILIES, None)
+    stored = theirs.to_dict()
     for name in ours.defaults.keys() - {"sliding_window", "rope_parameters"}:
-        want = getattr(theirs, name, (getattr(theirs, "rope_parameters", None) or {}).get(name))
+        want = stored.get(name, (stored.get("rope_parameters") or {}).get(name))
         if want is not None and ours.get(name) is not None:
             assert ours.get(name) == want, name
     if hasattr(theirs, "layer_types"):
-        types = [family.default_layer_type(ours, index) for index in range(theirs.num_hidden_layers)]
+        listed = ours.sequence("layer_types", str)
+        types = listed or [family.default_layer_type(ours, index) for index in range(theirs.num_hidden_layers)]
         assert types == [name.replace("indexed", "full") for name in theirs.layer_types]
 
 
@@ -335,18 +501,35 @@ def test_a_missing_size_is_named():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mistral"}, "model_type must be one of llama, .* got 'mistral'"),
+        ({"model_type": "falcon"}, "model_type must be one of llama, .* got 'falcon'"),
+        ({"attention_multiplier": 0.1}, "attention_multiplier=0.1 belongs to model_type='granite'"),
+        ({"no_rope_layers": [1, 1, 1, 0]}, "no_rope_layers=.* belongs to model_type='smollm3'"),
+        ({"model_type": "granite", "position_embedding_type": "nope"}, "belongs to model_type='granitemoehybrid'"),
+        ({"architectures": ["MistralForCausalLM"]}, "architectures=.* belongs to model_type='mistral'"),
+        ({"model_type": "qwen3", "architectures": ["Gemma3TextModel"]}, "belongs to model_type='gemma3_text'"),
+        ({"model_type": "smollm3", "num_key_value_heads": 2}, "layers that differ in rope_base; pass layer_index"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 9.0}, "num_attention_heads": 4}, "keyed by"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 4}, "num_kv_shared_layers=4 makes layer 0 reuse"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"00": {"skip": ["attention"]}}}, "may set only .* skip"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "hybrid_override_pattern"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "needs low_freq_factor"),
         ({"rope_parameters": {"rope_theta": 1e4, "beta_fast": 3}}, "has no setting beta_fast"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor must be 1"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "needs factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "use_sliding_window is false"),
+        (
+            {"model_type": "qwen3", "num_key_value_heads": 2, "layer_types": ["sliding_attention"]},
+            "use_sliding_window is false",
+        ),
         ({"per_layer_config": {"0": {"head_dim": 4}}}, "per_layer_config"),
         ({"attention_bias": True}, "lacks k_proj.bias"),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ({"model_type": "gemma2"}, "full_attention and of sliding_attention; pass layer_index"),
+        (
+            {"model_type": "gemma2", "num_key_value_heads": 2},
+            "full_attention and of sliding_attention; pass layer_index",
+        ),
         ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
         ({"layer_types": ["chunked_attention"]}, "layer_types are chunked_attention"),
     ],

@@ -25,7 +25,7 @@ from pallas_attn.flax.cache.key_rows import Entries, KeyRows
 from pallas_attn.flax.calls import Context, Projected
 from pallas_attn.flax.documents import TokenLayout, continuation_of, ids_of_accepted, layout_of
 from pallas_attn.flax.key_cache import KeyCache
-from pallas_attn.flax.parts import AllHeadsNorm, HeadNorm
+from pallas_attn.flax.parts import AllHeadsNorm
 from pallas_attn.flax.query_key import QueryKey
 from pallas_attn.softmax.merge import merge_by_lse
 
@@ -84,7 +84,7 @@ def _append_token(token: _Token) -> tuple[KeyCache, jax.Array]:
     """The cache with the token in it, and the token's query."""
     v = token.projected["value"]
     new = _NewTokens.of(token.rows, v, token.segment_ids)
-    q, k = token.query_key(token.projected, new.positions if token.positions is None else token.positions)
+    q, k = token.query_key(token.projected, new.layout._replace(positions=new.positions), token.positions)
     return _append(token.rows, k, v, new).cache, q
 
 
@@ -157,8 +157,8 @@ class CachedAttention:
         return out, cache._replace(keys=keys, values=values)
 
     def _qkv(self, projected: Projected, new: _NewTokens) -> tuple[jax.Array, jax.Array, jax.Array]:
-        given = self.context.positions
-        return *self.query_key(projected, new.positions if given is None else given), projected["value"]
+        layout = new.layout._replace(positions=new.positions)
+        return *self.query_key(projected, layout, self.context.positions), projected["value"]
 
     def _as_cached(self, *arrays: jax.Array) -> list[jax.Array]:
         return [array.astype(self.rows.cache.keys.dtype) for array in arrays]
@@ -167,9 +167,12 @@ class CachedAttention:
         context = self.context
         heads = {name: projected[name] for name in ("query", "key", "value")}
         token = _Token(self.rows, heads, self.query_key, context.segment_ids, context.positions)
-        has_our_norms = all(type(norm) in (HeadNorm, AllHeadsNorm) for norm in self.query_key.norms.values())
         # With split heads, JAX would mark the kernel's lengths and ids as varying over the devices.
-        if context.decode_backend is None or context.heads.axes or not has_our_norms:
+        if (
+            context.decode_backend is None
+            or context.heads.axes
+            or not self.query_key.fits_append_kernel(token.positions)
+        ):
             cache, q = _append_token(token)
         else:
             kernel = functools.partial(_append_token_on_kernel, backend=context.decode_backend)

@@ -10,7 +10,7 @@ Config: TypeAlias = Mapping[str, Any]  # a parsed config.json
 
 
 class ConfigReader:
-    """Reads a config, and collects the warnings that `from_hf` then gives.
+    """Reads a config, and collects the warnings that `from_hf` and `to_hf` then give.
 
     A missing key takes its value from `defaults`. A default may be a function of this reader, for a size that follows
     from other sizes. Such a default also replaces a null, as it does in transformers.
@@ -26,6 +26,12 @@ class ConfigReader:
         if callable(default):
             return default(self) if self.stated.get(name) is None else self.stated[name]
         return self.stated.get(name, default)
+
+    def overridden(self, values: Config) -> "ConfigReader":
+        """A reader in which these values replace the stated ones. It adds to this reader's warnings."""
+        reader = ConfigReader({**self.stated, **values}, self.defaults)
+        reader.warnings = self.warnings
+        return reader
 
     def _required(self, name: str) -> Any:
         if (value := self.get(name)) is None:
@@ -51,6 +57,10 @@ class ConfigReader:
         self.require_one_of(name, True, False)
         return bool(self.get(name))
 
+    def switch(self, name: str, otherwise: bool) -> bool:
+        """A flag that only some families read, which list it in their defaults. For the others it is `otherwise`."""
+        return self.flag(name) if name in self.defaults else otherwise
+
     def section(self, name: str) -> Config:
         """A nested mapping, which is empty if the key is missing or null."""
         value = self.get(name)
@@ -70,6 +80,13 @@ class ConfigReader:
         if self.get(name) not in (None, *supported):
             wanted = " or ".join(map(repr, supported)) or "None"
             raise ValueError(f"config's {name} must be {wanted}, got {self.get(name)!r}")
+
+    def of_another_family(self, name: str, owner: str) -> ValueError:
+        """The error for a key which shows that the weights were trained as another family's."""
+        return ValueError(
+            f"config's {name}={self.get(name)!r} belongs to model_type={owner!r}, and not to "
+            f"{self.get('model_type')!r}; state the model's own model_type, or remove {name}"
+        )
 
     def warn_if_ignored(self, *names: str) -> None:
         """Warns of each option that is switched on although transformers never reads it for this family."""

@@ -1,4 +1,4 @@
-"""Describes how a module's weights map to a layer's parameters, and converts them.
+"""Describes how a module's weights map to a layer's parameters, and converts them in both directions.
 
 The mapping is data, and each of its steps can be undone: split the rows, transpose, add an offset.
 """
@@ -38,6 +38,27 @@ class Weight:
         grouped = array.reshape(self.groups, len(array) // self.groups, -1)
         parts = np.split(grouped, np.cumsum(list(self.rows.values()))[:-1] // self.groups, axis=1)
         return {path: part.reshape(rows, -1).T for (path, rows), part in zip(self.rows.items(), parts, strict=True)}
+
+    def join(self, parameters: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The inverse of `split`, from parameters in the layer's own shapes. The result is a new, contiguous array."""
+        dtype = common_dtype(*(parameters[path] for path in self.rows))
+        parts = [parameters[path].astype(dtype).reshape(-1, rows).T for path, rows in self.rows.items()]
+        grouped = np.concatenate([part.reshape(self.groups, len(part) // self.groups, -1) for part in parts], axis=1)
+        array = np.ascontiguousarray(grouped.reshape(self.shape))
+        return array.astype(np.float32) - self.offset if self.offset else array
+
+
+def common_dtype(*arrays: np.ndarray) -> np.dtype:
+    """The arrays' dtype, or float32 if they have several, which holds them all exactly."""
+    return arrays[0].dtype if len({array.dtype for array in arrays}) == 1 else np.dtype(np.float32)
+
+
+def linear(name: str, rows: Mapping[str, int], inputs: int, has_bias: bool, groups: int = 1) -> dict[str, Weight]:
+    """The weights of a `torch.nn.Linear` that holds these of our projections, each with its number of rows."""
+    weights = {f"{name}.weight": Weight({f"{ours}.kernel": n for ours, n in rows.items()}, (inputs,), groups)}
+    if has_bias:
+        weights[f"{name}.bias"] = Weight({f"{ours}.bias": n for ours, n in rows.items()}, (), groups)
+    return weights
 
 
 class Description(NamedTuple):
