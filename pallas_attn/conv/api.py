@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.chunked.packing import ids_at
 from pallas_attn.conv import devices, implementations
@@ -30,6 +30,7 @@ _RAGGED_AXES = _AXES | {
     "initial_state": "pool held channels",
     "cu_seqlens": "boundaries",
     "slots": "rows",
+    "has_initial_state": "rows",
 }
 _DECODING = 16  # tokens, up to which XLA's fused kernels are all that is needed
 
@@ -42,6 +43,7 @@ class _Arrays(NamedTuple):
     segment_ids: jax.Array | None
     cu_seqlens: jax.Array | None = None
     slots: jax.Array | None = None
+    has_initial_state: jax.Array | None = None
 
     @property
     def inputs(self) -> Inputs:
@@ -57,6 +59,7 @@ class _Keywords(TypedDict, total=False):
     segment_ids: jax.Array | None
     cu_seqlens: jax.Array | Sequence[int] | None
     slots: jax.Array | None
+    has_initial_state: jax.Array | None
     sequence_axis: SequenceAxis | None
     implementation: str | None
     interpret: bool
@@ -86,6 +89,7 @@ def causal_conv1d(
     segment_ids: Int[Array, "batch time"] | None = None,
     cu_seqlens: Int[Array, " sequences+1"] | Sequence[int] | None = None,
     slots: Int[Array, " sequences"] | None = None,
+    has_initial_state: Bool[Array, " sequences"] | None = None,
     sequence_axis: SequenceAxis | None = None,
     implementation: str | None = None,
     interpret: bool = False,
@@ -112,6 +116,7 @@ def causal_conv1d(
         row `slots[n]`. The state that is returned is the pool, updated in place if the caller's `jax.jit` donates it.
         A sequence with a negative slot is skipped, and its output is 0. Slots must differ and lie within the pool: if
         traced ones do not, those sequences change no state, and their output is NaN.
+      has_initial_state: with `slots`, False for a sequence that starts from zeros, whatever its row holds.
       sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or a
         tuple of axes with the major one first. On an explicit mesh, split the arrays instead. The result is the
         unsplit call's, and states are the same on every device.
@@ -136,6 +141,8 @@ def causal_conv1d(
         cu_seqlens = checked_cu_seqlens(cu_seqlens, batch, total_length, segment_ids=segment_ids)
     segment_ids, _ = checks.packing(segment_ids, None, batch, time)
     arrays = _with_checked_state(_Arrays(x, weight, bias, None, segment_ids, cu_seqlens), initial_state, slots)
+    if has_initial_state is not None:
+        arrays = arrays._replace(has_initial_state=_checked_flags(has_initial_state, arrays.slots))
 
     preferred = (Compiler.XLA,) if time <= _DECODING and cu_seqlens is None else ()
     table = dispatch.preferring(implementations.IMPLEMENTATIONS, *preferred)
@@ -161,6 +168,15 @@ def _with_checked_state(arrays: _Arrays, state: object, slots: object) -> _Array
         return arrays._replace(initial_state=state)
     slots = pools.checked_slots("slots", slots, len(arrays.cu_seqlens) - 1, len(state))
     return arrays._replace(initial_state=state, slots=slots)
+
+
+def _checked_flags(has_initial_state: object, slots: jax.Array | None) -> jax.Array:
+    if slots is None:
+        raise ValueError("has_initial_state needs slots; without a pool, put zeros in initial_state")
+    flags = checks.shaped("has_initial_state", has_initial_state, sequences=len(slots))
+    if flags.dtype != bool:
+        raise TypeError(f"has_initial_state must hold booleans, got {flags.dtype}; compare it with 0")
+    return flags
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -202,6 +218,7 @@ def _ragged_conv1d(
             shape = len(shards.cu_seqlens) - 1, len(shards.weight) - 1, channels
             pool = sharding.varying_like(jnp.zeros(shape, shards.x.dtype), shards)
         sequences = Sequences.of(shards.cu_seqlens, time, shards.slots, 0 if pool is None else len(pool))
+        sequences = sequences._replace(has_initial_state=shards.has_initial_state)
         if len(shards.weight) == 1:  # with a single tap the states are empty
             return chosen.run_ragged(shards.inputs, None, sequences, options)[0], pool
         return chosen.run_ragged(shards.inputs, pool, sequences, options)

@@ -56,9 +56,13 @@ def as_documents(sequences: Sequences) -> Documents:
     return Documents(real=sequences.is_real[None], begin=(places - sequences.offsets)[None])
 
 
+def initial_states(pool: jax.Array | None, sequences: Sequences) -> States | None:
+    return None if pool is None else keep(sequences.has_initial_state, take_rows(pool, sequences.slots))
+
+
 def in_slots(
     convolve: Callable[[States | None], tuple[jax.Array, States | None]], pool: jax.Array | None, sequences: Sequences
 ) -> tuple[jax.Array, jax.Array | None]:
     """Runs `convolve(initial) -> (y, final)` on states that are gathered from the pool, and scatters them back."""
-    y, final = convolve(take_rows(pool, sequences.slots))
+    y, final = convolve(initial_states(pool, sequences))
     return keep_or_nan(sequences.is_sound[None], y), put_rows(pool, sequences.slots, final)

@@ -272,6 +272,7 @@ class _RaggedInputs(NamedTuple):
     tokens: _KernelInputs  # whose context length is -1 where the output must be NaN
     boundaries: Ref
     slots: Ref
+    has_initial_state: Ref
 
 
 class _RaggedResults(NamedTuple):
@@ -295,16 +296,18 @@ def _convolve_head(program: _Program, number: jax.Array, arrays: _RaggedInputs, 
     start = arrays.boundaries[number]
     slot = number if arrays.slots is None else arrays.slots[number]
     length = keep(slot >= 0, arrays.boundaries[number + 1] - start, 0)
+    has_state = arrays.has_initial_state is None or arrays.has_initial_state[number]
 
     def state_at(pool: Ref, index: int | jax.Array) -> Ref:
         return pool.at[jnp.maximum(slot, 0), jnp.minimum(0 * number + index, held - 1), program.channels]
 
+    def old(index: int | jax.Array) -> jax.Array:
+        return load_rows(state_at(arrays.pool, index), program.exists & has_state)
+
     def token(offset: int | jax.Array) -> jax.Array:
         return load_rows(program.view(x, start + offset), program.exists & (offset >= 0) & (offset < length))
 
-    initial = program.zeros(held)
-    if arrays.pool is not None:
-        initial = [load_rows(state_at(arrays.pool, index), program.exists).astype(x.dtype) for index in range(held)]
+    initial = program.zeros(held) if arrays.pool is None else [old(index).astype(x.dtype) for index in range(held)]
     joined = [vector.astype(jnp.float32) for vector in (*initial, *map(token, range(held)))]
     for offset in range(held):
         summed = program.summed(joined[offset : offset + held + 1][::-1])
@@ -315,8 +318,7 @@ def _convolve_head(program: _Program, number: jax.Array, arrays: _RaggedInputs, 
 
     # The final state is the last `held` entries of the initial state followed by the sequence.
     def final(index: jax.Array) -> jax.Array:
-        old = load_rows(state_at(arrays.pool, index), program.exists)
-        return jnp.where(index < held, old, token(index - held).astype(old.dtype))
+        return jnp.where(index < held, old(index), token(index - held).astype(arrays.pool.dtype))
 
     for index, vector in enumerate([final(length + index) for index in range(held)]):
         vector = after_barrier(program.config.options.backend, vector)
@@ -341,7 +343,7 @@ def _ragged_kernel(config: _Config, head_programs: int, arrays: _RaggedInputs, r
 def _ragged_infer(operands: tuple[Inputs, jax.Array | None], sequences: Sequences, options: Options) -> _RaggedResults:
     inputs, pool = operands
     tokens = _KernelInputs(inputs, keep(sequences.is_sound, sequences.offsets + 1, -1)[None])
-    arrays = _RaggedInputs(pool, tokens, sequences.boundaries, sequences.slots)
+    arrays = _RaggedInputs(pool, tokens, sequences.boundaries, sequences.slots, sequences.has_initial_state)
     config = dataclasses.replace(_config(inputs.x, options, **_RAGGED), skips_heads=True)
     _, token_blocks, parts = config.grid(inputs.x)
     head_programs = parts * len(sequences.lengths) if len(inputs.weight) > 1 else 0
@@ -362,7 +364,7 @@ def _ragged_forward(
 ) -> tuple[_RaggedResults, jax.Array | None]:
     """Keeps the initial states. The barrier has them read before the kernel overwrites them."""
     inputs, pool = operands
-    initial = take_rows(pool, sequences.slots)
+    initial = ragged.initial_states(pool, sequences)
     if sequences.slots is not None:
         initial, pool = lax.optimization_barrier((initial, pool))
     return _ragged_infer((inputs, pool), sequences, options), initial
@@ -390,7 +392,7 @@ def _ragged_backward(
     places, terms = jnp.concatenate([ends.head, ends.tail], 1), jnp.concatenate([d_head.x, d_tail], 1)
     d_x = gradients.x.at[0, places].add(terms, mode="drop")
     d_inputs = Inputs(d_x, gradients.weight + d_head.weight, gradients.bias + d_head.bias)
-    return d_inputs, put_rows(cotangents.pool, sequences.slots, d_initial)
+    return d_inputs, put_rows(cotangents.pool, sequences.slots, keep(sequences.has_initial_state, d_initial))
 
 
 _RAGGED = {"tokens": 16, "unroll": 16}

@@ -61,6 +61,7 @@ class Sequences(NamedTuple):
     numbers: Int[Array, " time"]  # each token's sequence; padding has the last one's
     offsets: Int[Array, " time"]  # within that sequence; -1 for padding, and for a sequence whose slot is -1
     is_sound: Bool[Array, " time"]  # False where bad boundaries or a bad slot call for an output of NaN
+    has_initial_state: Bool[Array, " sequences"] | None = None  # False starts from zeros, whatever the row holds
 
     @staticmethod
     def of(boundaries: jax.Array, time: int, slots: jax.Array | None = None, pool: int = 0) -> "Sequences":

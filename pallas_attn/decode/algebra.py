@@ -6,13 +6,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from pallas_attn.core.arrays import keep_or_nan
 from pallas_attn.gpu.refs import Ref
 
 # The length of a row that has lost tokens. Such a row returns NaN until it is reset or starts a new document.
 SPOILED = -(2**30)
 # The `last_id` of a row that a bad fork has spoiled. It matches every id, so that the next call shows the NaN.
 ANY_ID = -(2**31)
+
+FLOAT8 = jnp.float8_e4m3fn
+LARGEST_FLOAT8 = 448.0
 
 # A ring decodes without end, but its length is an int32. So once the length has passed `_CYCLE_START` by a whole cycle,
 # it steps back by that cycle. This moves no token in the ring, and `phase_steps` makes sure that it changes no angle.
@@ -99,3 +104,10 @@ def cos_and_sin(positions: jax.Array, steps: PhaseSteps, amplitude: float) -> tu
 
 def rotate_pairs(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
     return first * cos - second * sin, second * cos + first * sin
+
+
+def as_stored(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """x in a cache's dtype. float8_e4m3fn has no infinity, and a GPU's cast would clip, so an overflow becomes NaN."""
+    if dtype == FLOAT8 and x.dtype != FLOAT8:
+        x = keep_or_nan(jnp.abs(x) <= LARGEST_FLOAT8, x)
+    return x.astype(dtype)

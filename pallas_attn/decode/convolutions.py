@@ -1,6 +1,6 @@
 """Runs a few tokens through several short causal convolutions in one launch, and updates their states in place.
 
-    y[t] = silu(sum over taps of weight[tap] * inputs[t + tap]),    where inputs = concatenate(state, x)
+    y[t] = silu(bias + sum over taps of weight[tap] * inputs[t + tap]),    where inputs = concatenate(state, x)
 
 A convolution's state is its last `taps - 1` inputs. Each program processes up to 1024 channels of one convolution for
 one row, and keeps their inputs in registers.
@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
     state: Ref  # [pool, taps - 1, channels], oldest first
     x: Ref  # [batch, time, channels]
     weight: Ref  # [taps, channels]
+    bias: Ref = None  # [channels]
 
 
 class Results(NamedTuple):
@@ -71,14 +72,15 @@ def _convolve(backend: Backend, row: _Row, channel_block: jax.Array, inputs: Inp
         return load(view, mask=mask, other=0)
 
     weights = [loaded(inputs.weight.at[zero + tap, channels]).astype(jnp.float32) for tap in range(taps)]
+    bias = 0.0 if inputs.bias is None else loaded(inputs.bias.at[channels]).astype(jnp.float32)
     state = [loaded(inputs.state.at[slot, zero + tap, channels]).astype(dtype) for tap in range(taps - 1)]
     state = [keep(row.continues, earlier, 0) for earlier in state]
     sequence = state + [loaded(inputs.x.at[row.number, zero + token, channels]) for token in range(time)]
 
     for token in range(time):
-        # y = silu(sum over taps of weight[tap] * window[tap])
+        # y = silu(bias + sum over taps of weight[tap] * window[tap])
         window = sequence[token : token + taps]
-        summed = sum(weight * x.astype(jnp.float32) for weight, x in zip(weights, window, strict=True))
+        summed = bias + sum(weight * x.astype(jnp.float32) for weight, x in zip(weights, window, strict=True))
         y = keep(row.is_real, summed / (1 + jnp.exp(-summed)))
         store(results.y.at[row.number, zero + token, channels], y.astype(dtype), mask=mask)
         if row.commit is None:
@@ -123,7 +125,7 @@ def _launch(
     grid = batch, sum(ceil_div(inputs.x.shape[2], _WIDTH) for inputs in convolutions)
     kernel = functools.partial(_kernel, options.backend)
     # `state` is the first leaf of both records.
-    aliases = {number * len(Inputs._fields): number * len(Results._fields) for number in range(len(convolutions))}
+    aliases = {len(jax.tree.leaves(convolutions[:n])): n * len(Results._fields) for n in range(len(convolutions))}
     arrays = convolutions, update, segment_ids
     return launch(kernel, "layer_convolutions", arrays, results, grid, TritonConfig(), options.backend, aliases)
 
@@ -136,6 +138,6 @@ def run(
     """With segment ids, each row has exactly one token."""
     rows = "batch" if update.slots is None else "rows"  # With slots, any row may reach any state.
     channels = [f"channels.{number}" for number in range(len(convolutions))]
-    axes = [Inputs(f"{rows} taps {own}", f"{rows} time {own}", f"taps {own}") for own in channels]
+    axes = [Inputs(f"{rows} taps {own}", f"{rows} time {own}", f"taps {own}", own) for own in channels]
     result_axes = [Results(inputs.state, inputs.x) for inputs in axes]
     return splittable(_launch, (axes, rows, rows), result_axes)(convolutions, update, segment_ids, options)

@@ -8,12 +8,14 @@ import jax
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.core.dispatch import Implementation
+from pallas_attn.core.sequences import Sequences
 from pallas_attn.delta_step.algebra import MOST_TOKENS
 from pallas_attn.flax.parallel.heads import LocalHeads
 
 MOST_DRAFT_TOKENS = MOST_TOKENS  # All layers of a hybrid model take the same draft, so the delta rule's limit holds.
 
 Projected: TypeAlias = dict[str, jax.Array]  # each projection's result, [batch, time, heads, ...], by its name
+Boundaries: TypeAlias = jax.Array | Sequence[int]  # `cu_seqlens`, as a user may pass it
 Table: TypeAlias = Sequence[Implementation[Any, Any]]  # an op's implementations
 
 
@@ -46,6 +48,10 @@ class CallArrays(NamedTuple):
     sources: jax.Array | None = None
     counts: jax.Array | None = None
     draft: Projected | None = None
+    cu_seqlens: Any = None  # `Boundaries`, and an array once it is checked
+    mask: jax.Array | None = None
+    bias: jax.Array | None = None
+    key_range: tuple[jax.Array, jax.Array] | None = None
 
 
 AXES = {
@@ -55,6 +61,10 @@ AXES = {
     "slots": "batch",
     "sources": "batch",
     "counts": "batch",
+    "cu_seqlens": "boundaries",
+    "mask": "#batch #heads #time #keys",
+    "bias": "#batch #heads #time #keys",
+    "key_range": "batch time",
 }
 
 
@@ -75,6 +85,22 @@ class Context(NamedTuple):
     heads: LocalHeads
     choice: Choice  # for the layer's main op
     decode_backend: Backend | None  # is set if the call has a cache and the kernels of `pallas_attn.decode` can run
+    sequences: Sequences | None  # is set for a ragged batch, which has no segment ids and no sequence axis
+    logit_options: dict[str, Any]  # those of `mask`, `bias` and `key_range` that the user passed
+    sown: dict[str, jax.Array]  # The subclass may put arrays of [batch, heads] here, which the call then sows.
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        """The keywords that tell an op how the tokens divide into sequences."""
+        if self.sequences is not None:
+            return {"cu_seqlens": self.sequences.boundaries}
+        return {"segment_ids": self.segment_ids, "sequence_axis": self.sequence_axis}
+
+    @property
+    def in_pool(self) -> dict[str, Any]:
+        """Beside `packing`, the keywords with which an op updates a ragged call's rows of its `initial_state`."""
+        assert self.sequences is not None
+        return {"slots": self.slots, "has_initial_state": self.sequences.has_initial_state, "return_state": True}
 
     def choice_in(self, table: Table) -> Choice:
         """The choice for another op that the layer calls. One that lacks the named implementation picks its own."""

@@ -1,6 +1,7 @@
 """The short causal convolution that recurrent layers apply before their op, with and without a cache."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,38 +23,45 @@ from pallas_attn.flax.parts import Part
 class Convolution(Part):
     """`causal_conv1d` with SiLU, on [batch, time, heads, dim]. Its state is its last `taps - 1` inputs."""
 
-    def __init__(self, sizes: dict[str, int], param_dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, sizes: dict[str, int], param_dtype: DTypeLike, rngs: nnx.Rngs, *, use_bias: bool = False
+    ) -> None:
         """`sizes` gives the name and the size of each of the kernel's axes: the taps, the heads and the dim."""
-        self.axes = (("kernel", " ".join(sizes)),)
+        self.axes = ("kernel", " ".join(sizes)), ("bias", " ".join(list(sizes)[1:]))
         bound = sizes["taps"] ** -0.5
         self.kernel = nnx.Param(jax.random.uniform(rngs.params(), tuple(sizes.values()), param_dtype, -bound, bound))
+        self.bias = nnx.Param(jnp.zeros(self.kernel.shape[1:], param_dtype)) if use_bias else None
 
     def init_state(self, batch: int, dtype: DTypeLike) -> jax.Array:
         taps, heads, dim = self.kernel.shape[-3:]  # A stack of layers has more axes in front.
         return jnp.zeros((batch, taps - 1, heads, dim), dtype)
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        y = causal_conv1d(
+    @property
+    def flat_bias(self) -> jax.Array | None:
+        return None if self.bias is None else self.bias[...].ravel()
+
+    def _convolve(self, x: jax.Array, context: Context, **states: Any) -> Any:
+        return causal_conv1d(
             lax.collapse(x, 2),
             lax.collapse(self.kernel[...], 1),
-            segment_ids=context.segment_ids,
-            sequence_axis=context.sequence_axis,
+            bias=self.flat_bias,
+            **states,
+            **context.packing,
             **context.choice_in(implementations.IMPLEMENTATIONS),
         )
-        return y.reshape(x.shape)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        return self._convolve(x, context).reshape(x.shape)
+
+    def on_sequences(self, x: jax.Array, pool: jax.Array, context: Context) -> Results:
+        """The output for a ragged batch, and the pool of states after it."""
+        y, flat = self._convolve(x, context, initial_state=lax.collapse(pool, 2), **context.in_pool)
+        return Results(flat.reshape(pool.shape), y.reshape(x.shape))
 
     def with_state(self, x: jax.Array, pool: jax.Array, update: StateUpdate, context: Context) -> Results:
         """The output, and the pool of states after these tokens."""
         initial = keep(update.continues, take_rows(pool, update.slots))
-        y, final = causal_conv1d(
-            lax.collapse(x, 2),
-            lax.collapse(self.kernel[...], 1),
-            initial_state=lax.collapse(initial, 2).astype(x.dtype),
-            return_state=True,
-            segment_ids=context.segment_ids,
-            sequence_axis=context.sequence_axis,
-            **context.choice_in(implementations.IMPLEMENTATIONS),
-        )
+        y, final = self._convolve(x, context, initial_state=lax.collapse(initial, 2).astype(x.dtype), return_state=True)
         if update.commit is not None:
             last_inputs = update.commit[:, None] + jnp.arange(initial.shape[1], dtype=jnp.int32)[None]
             final = take_along_time(jnp.concatenate([initial, x.astype(initial.dtype)], 1), last_inputs)
@@ -87,6 +95,7 @@ def convolve_with_states(
             state=lax.collapse(states[name], 2),
             x=lax.collapse(projected[name], 2),
             weight=lax.collapse(convolution.kernel[...], 1),
+            bias=convolution.flat_bias,
         )
         for name, convolution in convolutions.items()
     ]

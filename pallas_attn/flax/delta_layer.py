@@ -159,6 +159,28 @@ class DeltaLayer(Layer[GatedDeltaNetCache]):
         out, cache = self._with_cache(projected, cache, context, commit=None)
         return self._gated(out, projected), cache
 
+    def _mix_ragged(
+        self, projected: Projected, cache: GatedDeltaNetCache, context: Context
+    ) -> tuple[jax.Array, GatedDeltaNetCache]:
+        queries, q = self.query_conv.on_sequences(projected["query"], cache.queries, context)
+        keys, k = self.key_conv.on_sequences(projected["key"], cache.keys, context)
+        values, v = self.value_conv.on_sequences(projected["value"], cache.values, context)
+        q, k = context.heads.select_key_heads((q, k))
+        gates = self._gates(projected)
+        out, state = gated_delta_rule(
+            q,
+            k,
+            v,
+            g=gates.g,
+            beta=gates.beta,
+            qk_l2norm=True,
+            initial_state=cache.state,
+            **context.in_pool,
+            **context.packing,
+            **context.choice,
+        )
+        return self._gated(out, projected), cache._replace(state=state, queries=queries, keys=keys, values=values)
+
     def _verify(
         self, projected: Projected, cache: GatedDeltaNetCache, context: Context
     ) -> tuple[jax.Array, GatedDeltaNetCache, Projected]:
@@ -193,8 +215,7 @@ class DeltaLayer(Layer[GatedDeltaNetCache]):
             g=gates.g,
             beta=gates.beta,
             qk_l2norm=True,
-            segment_ids=context.segment_ids,
-            sequence_axis=context.sequence_axis,
+            **context.packing,
             **context.choice,
         )
 
@@ -245,8 +266,7 @@ class DeltaLayer(Layer[GatedDeltaNetCache]):
             qk_l2norm=True,
             initial_state=keep(continues, take_rows(cache.state, context.slots)),
             return_state=True,
-            segment_ids=context.segment_ids,
-            sequence_axis=context.sequence_axis,
+            **context.packing,
             **context.choice,
         )
         return out, cache._replace(state=put_rows(cache.state, context.slots, state))

@@ -4,8 +4,8 @@ If the layer's window fits the capacity, the row is a ring buffer, and that toke
 Pickled caches name this module, so these classes must stay in it.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,23 @@ class PagedAttentionCache(NamedTuple):
     last_id: Int[Array, " batch"]
 
 
+class TokenCache(Protocol):
+    """Any layer's cache that keeps something of each token. It may also have a `page_table`, and all its other fields
+    are `[batch, capacity, ...]`, or `[pages, page_size, ...]`."""
+
+    @property
+    def is_token(self) -> jax.Array: ...
+    @property
+    def length(self) -> jax.Array: ...
+    @property
+    def last_id(self) -> jax.Array: ...
+    def _asdict(self) -> dict[str, Any]: ...
+
+    @property
+    def _replace(self) -> Callable[..., Self]: ...
+
+
+SomeTokenCache = TypeVar("SomeTokenCache", bound=TokenCache)
 KeyCache: TypeAlias = AttentionCache | PagedAttentionCache
 SomeKeyCache = TypeVar("SomeKeyCache", AttentionCache, PagedAttentionCache)
 
@@ -77,15 +94,34 @@ def empty_paged(
     )
 
 
-def capacity_of(cache: KeyCache) -> int:
+def keeps_tokens(cache: object) -> TypeGuard[TokenCache]:
+    return hasattr(cache, "length")
+
+
+def page_table_of(cache: object) -> jax.Array | None:
+    return getattr(cache, "page_table", None)
+
+
+def stored_arrays(cache: TokenCache) -> dict[str, jax.Array]:
+    """The fields that hold the tokens, such as the keys and the values."""
+    return {name: array for name, array in cache._asdict().items() if name not in (*_OF_ROWS, "page_table")}
+
+
+def capacity_of(cache: TokenCache) -> int:
     return cache.is_token.shape[1]
 
 
-def check_table(cache: KeyCache) -> None:
-    if not isinstance(cache, PagedAttentionCache):
+def pages_of(cache: TokenCache) -> tuple[int, int]:
+    """The number of pages and their size. Without a page table, each row counts as one page."""
+    pages, page_size, *_ = next(iter(stored_arrays(cache).values())).shape
+    return pages, page_size
+
+
+def check_table(cache: TokenCache) -> None:
+    if (table := page_table_of(cache)) is None:
         return
-    entries = cache.page_table.shape[1]
-    page_size = cache.keys.shape[1]
+    entries = table.shape[1]
+    _, page_size = pages_of(cache)
     if entries * page_size != capacity_of(cache):
         raise ValueError(
             f"cache.page_table must have an entry for each {page_size} tokens of the capacity, {capacity_of(cache)}, "

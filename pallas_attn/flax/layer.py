@@ -1,7 +1,7 @@
 """The base class of the layers: their public methods, the checks of their arguments, and the output projection."""
 
 from collections.abc import Callable
-from typing import Self, overload
+from typing import Self, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,27 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_attn.core import checks, dispatch, pools, sharding
-from pallas_attn.core.arrays import Tree, keep
+from pallas_attn.core.arrays import Tree, keep, keep_or_nan
 from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.sequences import Sequences, checked_cu_seqlens
 from pallas_attn.decode.dispatch import backend_for
 from pallas_attn.delta_step.algebra import is_valid_count
 from pallas_attn.delta_step.api import checked_counts
+from pallas_attn.flax import key_cache
+from pallas_attn.flax.cache import paged_fork
 from pallas_attn.flax.cache import rows as cache_rows
 from pallas_attn.flax.cache.isolation import PackedRows, has_non_finite, zero_non_finite
-from pallas_attn.flax.calls import MOST_DRAFT_TOKENS, Cache, CallArrays, Choice, Context, Draft, Projected, Table
+from pallas_attn.flax.calls import (
+    MOST_DRAFT_TOKENS,
+    Boundaries,
+    Cache,
+    CallArrays,
+    Choice,
+    Context,
+    Draft,
+    Projected,
+    Table,
+)
 from pallas_attn.flax.documents import continuation_of
 from pallas_attn.flax.hugging_face.convertible import Convertible
 from pallas_attn.flax.parallel.heads import LocalHeads
@@ -99,6 +112,13 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         """The output of the heads, [batch, time, heads, dim], and the updated cache if one was given."""
         raise NotImplementedError
 
+    def _mix_ragged(self, projected: Projected, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
+        """`_mix` for `context.sequences`, which go on from the rows `context.slots`. Padding may output anything.
+
+        A recurrent cache's `last_id` is already up to date, and `context.in_pool` tells an op which rows were empty.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not take cu_seqlens with a cache")
+
     def _verify(self, projected: Projected, cache: Cache, context: Context) -> tuple[jax.Array, Cache, Projected]:
         """The output of the heads for a draft, the cache, and the arrays that `_replay` will need.
 
@@ -110,11 +130,20 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         """The cache after each row's first `counts` tokens of a draft."""
         raise NotImplementedError
 
+    @property
+    def _window_size(self) -> int | None:
+        """How many positions a causal query sees, with its own, in a layer that has a window."""
+        return None
+
     def _check_fork(self, cache: Cache, sources: jax.Array, targets: jax.Array) -> None:
-        """May raise for a fork that is already known to be bad. The arrays are as the user passed them."""
+        """Raises for a fork that is already known to be bad. The arrays are as the user passed them."""
+        if key_cache.keeps_tokens(cache) and key_cache.page_table_of(cache) is not None:
+            paged_fork.check_table(cache, sources, targets, self._window_size)
 
     def _fork(self, cache: Cache, sources: jax.Array, targets: jax.Array) -> Cache:
-        """Copies rows. A layer whose cache has pages overrides this."""
+        if key_cache.keeps_tokens(cache) and key_cache.page_table_of(cache) is not None:
+            key_cache.check_table(cache)
+            return cast(Cache, paged_fork.fork(cache, sources, targets, self._window_size))
         return cache_rows.copy(cache, sources, *cache_rows.valid_pairs(sources, targets, len(cache.last_id)))
 
     @overload
@@ -124,6 +153,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
         cache: None = None,
+        cu_seqlens: Boundaries | None = None,
         sequence_axis: SequenceAxis | None = None,
     ) -> Float[Array, "batch time out_features"]: ...
 
@@ -135,6 +165,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         *,
         cache: Cache,
         slots: Int[Array, " batch"] | None = None,
+        cu_seqlens: Boundaries | None = None,
         sequence_axis: SequenceAxis | None = None,
     ) -> tuple[Float[Array, "batch time out_features"], Cache]: ...
 
@@ -145,6 +176,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         *,
         cache: Cache | None = None,
         slots: jax.Array | None = None,
+        cu_seqlens: Boundaries | None = None,
         sequence_axis: SequenceAxis | None = None,
     ) -> jax.Array | tuple[jax.Array, Cache]:
         """Runs the layer.
@@ -158,13 +190,17 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
           slots: makes the cache a pool of any size, whose row `slots[b]` goes with row `b` of `x`. A row with a
             negative slot is skipped, and its output is 0. Slots must differ and lie within the pool: if traced ones
             do not, those rows change nothing, and their output is NaN.
+          cu_seqlens: in place of `segment_ids`, for a batch of 1: `[0, end of the first sequence, end of the second,
+            ...]`. Sequence `n` goes on from row `slots[n]` of the cache, or from row `n` without slots. Any may be
+            empty, and later tokens are padding. If traced boundaries do not start at 0, fall or pass the end, the
+            output is NaN and the cache does not change.
           sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or
             a tuple of axes with the major one first. On an explicit mesh, split the arrays instead.
 
         Returns:
           `[batch, time, out_features]`, or that and the next cache if one was given.
         """
-        return self._call(CallArrays(x, segment_ids, slots=slots), cache, sequence_axis)
+        return self._call(CallArrays(x, segment_ids, slots=slots, cu_seqlens=cu_seqlens), cache, sequence_axis)
 
     def draft(
         self, x: Float[Array, "batch time in_features"], cache: Cache, *, slots: Int[Array, " batch"] | None = None
@@ -191,7 +227,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         def run(layer: Self, arrays: CallArrays, cache: Cache, heads: LocalHeads) -> Cache:
             assert arrays.counts is not None and arrays.draft is not None
             is_valid = is_valid_count(arrays.counts, time)
-            kept = {name: keep(is_valid, array, jnp.nan) for name, array in arrays.draft.items()}
+            kept = {name: keep_or_nan(is_valid, array) for name, array in arrays.draft.items()}
             counts = keep(is_valid, arrays.counts, time)
             return layer._replay(kept, counts, cache, layer._context(arrays, cache, heads))
 
@@ -247,22 +283,31 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
     def _call(
         self, arrays: CallArrays, cache: Cache | None, sequence_axis: SequenceAxis | None
     ) -> jax.Array | tuple[jax.Array, Cache]:
-        def run(layer: Self, arrays: CallArrays, given: Cache | None, heads: LocalHeads) -> tuple[Array, Cache | None]:
+        def run(
+            layer: Self, arrays: CallArrays, given: Cache | None, heads: LocalHeads
+        ) -> tuple[Array, Cache | None, dict[str, Array]]:
             cache = None if given is None else layer._checked_cache(arrays, given)
             context = layer._context(arrays, cache, heads)._replace(sequence_axis=sequence_axis)
-            x = layer._input(arrays)
-            if cache is not None and arrays.segment_ids is not None and (x.shape[1] != 1 or sequence_axis is not None):
+            x = layer._input(arrays, context)
+            if cache is not None and context.sequences is not None:
+                if not key_cache.keeps_tokens(cache):
+                    cache, context = cache_rows.opened(cache, context)
+                mixed, cache = layer._mix_ragged(layer._projected(x, context), cache, context)
+            elif cache is not None and arrays.segment_ids is not None and (x.shape[1] != 1 or sequence_axis):
                 mixed, cache = layer._mix_isolated(x, cache, PackedRows.of(arrays.segment_ids, sequence_axis), context)
             else:
                 mixed, cache = layer._mix(layer._projected(x, context), cache, context)
-            return layer._output(mixed, arrays, context), _with_dtypes_of(given, cache)
+            return layer._output(mixed, arrays, context), _with_dtypes_of(given, cache), context.sown
 
-        arrays = self._checked_call(arrays, cache)
+        arrays = self._checked_call(arrays, cache, sequence_axis)
         sequence_axis = checks.sequence_axis(sequence_axis)
         time_axis = sharding.explicit_time_axis(sequence_axis, (arrays.x, arrays.segment_ids, arrays.positions))
         sequence_axis = sequence_axis or time_axis
-        splits_time = time_axis is not None
-        y, next_cache = self._on_shards(run, arrays, cache, lambda axes: (axes.x, axes.cache), splits_time=splits_time)
+        y, next_cache, sown = self._on_shards(
+            run, arrays, cache, lambda axes: (axes.x, axes.cache, axes.sown), splits_time=time_axis is not None
+        )
+        for name, value in sown.items():
+            self.sow(nnx.Intermediate, name, value)
         return y if next_cache is None else (y, next_cache)
 
     def _mix_isolated(
@@ -292,7 +337,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         def run(layer: Self, arrays: CallArrays, given: Cache, heads: LocalHeads) -> tuple[Array, Cache, Projected]:
             cache = layer._checked_cache(arrays, given)
             context = layer._context(arrays, cache, heads)
-            mixed, cache, kept = layer._verify(layer._projected(layer._input(arrays), context), cache, context)
+            mixed, cache, kept = layer._verify(layer._projected(layer._input(arrays, context), context), cache, context)
             return layer._output(mixed, arrays, context), _with_dtypes_of(given, cache), kept
 
         self._check_type(cache)
@@ -305,16 +350,34 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
 
     def _context(self, arrays: CallArrays, cache: Cache | None, heads: LocalHeads) -> Context:
         slots = arrays.slots
+        pool = 0 if cache is None else len(cache.last_id)
+        sequences = None
+        if arrays.x is not None and arrays.cu_seqlens is not None:
+            if cache is not None and slots is None:
+                slots = jnp.arange(pool, dtype=jnp.int32)
+            sequences = Sequences.of(arrays.cu_seqlens, arrays.x.shape[1], slots, pool)
+            slots = sequences.slots
+        elif slots is not None:
+            slots = keep(pools.are_valid(slots, pool), slots, -1)
         backend = None
         if cache is not None:
             tokens = arrays.x if arrays.draft is None else jax.tree.leaves(arrays.draft)[0]
             assert tokens is not None
             compiler = next((row.compiler for row in self._table() if row.name == self.implementation), None)
             backend = backend_for(tokens, self, compiler, self.interpret)
-            if slots is not None:
-                slots = keep(pools.are_valid(slots, len(cache.last_id)), slots, -1)
-        choice = Choice(implementation=self.implementation, interpret=self.interpret)
-        return Context(arrays.segment_ids, arrays.positions, slots, None, heads, choice, backend)
+        logit_options = {"mask": arrays.mask, "bias": arrays.bias, "key_range": arrays.key_range}
+        return Context(
+            arrays.segment_ids,
+            arrays.positions,
+            slots,
+            sequence_axis=None,
+            heads=heads,
+            choice=Choice(implementation=self.implementation, interpret=self.interpret),
+            decode_backend=backend,
+            sequences=sequences,
+            logit_options={name: value for name, value in logit_options.items() if value is not None},
+            sown={},
+        )
 
     def _dtype_for(self, arrays: CallArrays) -> DTypeLike:
         assert arrays.x is not None
@@ -322,22 +385,28 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
             return self.dtype
         return arrays.x.dtype if arrays.x.dtype == self._out_kernel().dtype else jnp.float32
 
-    def _input(self, arrays: CallArrays) -> jax.Array:
+    def _input(self, arrays: CallArrays, context: Context) -> jax.Array:
         assert arrays.x is not None
         real = None if arrays.segment_ids is None else arrays.segment_ids != 0
+        if context.sequences is not None:
+            real = context.sequences.is_real[None]
         return keep(real, arrays.x).astype(self._dtype_for(arrays))
 
     def _output(self, mixed: jax.Array, arrays: CallArrays, context: Context) -> jax.Array:
         mixed = mixed.astype(self._dtype_for(arrays))
         y = out_of_heads(mixed, self.out, context.heads.axes, context.decode_backend)
+        if context.sequences is not None:
+            return keep_or_nan(context.sequences.is_sound[None], keep(context.sequences.is_real[None], y))
         if arrays.segment_ids is not None:
             y = keep(arrays.segment_ids != 0, y)
         if arrays.slots is not None and context.slots is not None:
             is_valid = (arrays.slots < 0) | (context.slots >= 0)
-            y = keep(is_valid, keep(context.slots >= 0, y), jnp.nan)
+            y = keep_or_nan(is_valid, keep(context.slots >= 0, y))
         return y
 
-    def _checked_call(self, arrays: CallArrays, cache: Cache | None) -> CallArrays:
+    def _checked_call(
+        self, arrays: CallArrays, cache: Cache | None, sequence_axis: SequenceAxis | None = None
+    ) -> CallArrays:
         x = checks.floating("x", arrays.x, batch=None, time=None, features=self.in_features)
         batch, time, _ = x.shape
         segment_ids = arrays.segment_ids
@@ -346,22 +415,32 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         positions = arrays.positions
         if positions is not None:
             positions, is_exact = self._checked_positions(positions, batch, time)
-            x = keep(is_exact, x, jnp.nan)
+            x = keep_or_nan(is_exact, x)
         if cache is None and arrays.slots is not None:
             raise ValueError("slots needs a cache, whose rows they name; pass cache=layer.init_cache(...)")
-        slots = None if cache is None else self._checked_slots(arrays.slots, cache, batch)
-        return CallArrays(x, segment_ids, positions, slots)
+        boundaries = None
+        if arrays.cu_seqlens is not None:
+            if sequence_axis is not None or sharding.explicit_time_axis(None, x):
+                raise ValueError("cu_seqlens cannot be given with sequence_axis or with split time; pass segment_ids")
+            boundaries = checked_cu_seqlens(arrays.cu_seqlens, batch, time, segment_ids=segment_ids)
+        slots = None
+        if cache is not None:
+            rows, counted = (batch, "x has") if boundaries is None else (len(boundaries) - 1, "cu_seqlens needs")
+            slots = self._checked_slots(arrays.slots, cache, rows, counted)
+        return arrays._replace(x=x, segment_ids=segment_ids, positions=positions, slots=slots, cu_seqlens=boundaries)
 
     def _checked_positions(self, given: jax.Array, batch: int, time: int) -> tuple[jax.Array, jax.Array | None]:
         return _checked_positions(given, batch, time)
 
-    def _checked_slots(self, slots: jax.Array | None, cache: Cache, batch: int) -> jax.Array | None:
+    def _checked_slots(
+        self, slots: jax.Array | None, cache: Cache, batch: int, counted: str = "x has"
+    ) -> jax.Array | None:
         self._check_type(cache)
         rows = cache.last_id.shape[0]
         if slots is not None:
             return pools.checked_slots("slots", slots, batch, rows)
         if rows != batch:
-            raise ValueError(f"cache has {rows} rows, and x has {batch}; use init_cache({batch}), or pass slots")
+            raise ValueError(f"cache has {rows} rows, and {counted} {batch}; use init_cache({batch}), or pass slots")
         return None
 
     def _checked_cache(self, arrays: CallArrays, cache: Cache) -> Cache:

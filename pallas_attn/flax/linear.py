@@ -147,8 +147,7 @@ class LinearAttention(Layer[LinearAttentionCache]):
             g=None if decay is None else jax.nn.log_sigmoid(decay.astype(jnp.float32)) / _DECAY_DIVISOR,
             feature_map=self.feature_map,
             normalize=self.normalize,
-            segment_ids=context.segment_ids,
-            sequence_axis=context.sequence_axis,
+            **context.packing,
             **states,
             **context.choice,
         )
@@ -175,6 +174,19 @@ class LinearAttention(Layer[LinearAttentionCache]):
             return self._normed(self._attend(projected["query"], projected, context)), None
         out, cache = self._with_cache(projected["query"], projected, cache, context)
         return self._normed(out), cache
+
+    def _mix_ragged(
+        self, projected: Projected, cache: LinearAttentionCache, context: Context
+    ) -> tuple[jax.Array, LinearAttentionCache]:
+        q, pool, heads = projected["query"], LinearState(kv=cache.kv, k_sum=cache.k_sum), context.heads
+        if heads.replicates_keys:  # Each device copies its own key heads out, which it must not do to a whole pool.
+            continued = keep(context.in_pool["has_initial_state"], context.in_pool["slots"], -1)
+            rows = heads.select_key_heads(take_rows(pool, continued), axis=1)
+            out, rows = self._attend(q, projected, context, initial_state=rows, return_state=True)
+            pool = put_rows(pool, context.slots, heads.gather_key_heads(rows, axis=1))
+        else:
+            out, pool = self._attend(q, projected, context, initial_state=pool, **context.in_pool)
+        return self._normed(out), cache._replace(kv=pool.kv, k_sum=pool.k_sum)
 
     def _verify(
         self, projected: Projected, cache: LinearAttentionCache, context: Context

@@ -160,6 +160,9 @@ def test_any_ragged_batch_equals_a_call_for_each_sequence(implementation):
 def test_a_ragged_batchs_gradients(implementation, taps, dtype, slots):
     inputs = ragged_problem(5 if slots is None else 6, taps, dtype)
     packing = {"cu_seqlens": [0, 1, 5, 5, 35, 37], "slots": slots and np.int32(slots)}
+    if slots:  # The first sequence is shorter than its state, and must not see the NaN in its row.
+        packing["has_initial_state"] = np.arange(5) > 0
+        inputs["initial_state"][slots[0]] = np.nan
     assert_matches(implementation, conv, inputs, **packing, return_state=True)
 
 

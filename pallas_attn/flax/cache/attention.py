@@ -12,68 +12,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_attn.core.arrays import keep, keep_or_nan
 from pallas_attn.core.automatic import on_one_device
 from pallas_attn.core.backend import Backend
-from pallas_attn.decode import append
-from pallas_attn.decode.algebra import starting_length
+from pallas_attn.decode import append as kernel
 from pallas_attn.decode.dispatch import with_derivatives_of
 from pallas_attn.flax.cache.isolation import nan_from_first, zero_non_finite
-from pallas_attn.flax.cache.key_rows import Entries, KeyRows
+from pallas_attn.flax.cache.key_rows import KeyRows, ordered
+from pallas_attn.flax.cache.new_tokens import NewTokens, append, nan_where_keys_are_lost
 from pallas_attn.flax.calls import Context, Projected
-from pallas_attn.flax.documents import TokenLayout, continuation_of, ids_of_accepted, layout_of
+from pallas_attn.flax.documents import ids_of_accepted
 from pallas_attn.flax.key_cache import KeyCache
 from pallas_attn.flax.parts import AllHeadsNorm
 from pallas_attn.flax.query_key import QueryKey
 from pallas_attn.softmax.merge import merge_by_lse
 
 
-class _NewTokens(NamedTuple):
-    """Where a call's tokens stand relative to its rows of the cache."""
-
-    layout: TokenLayout
-    cached: jax.Array  # [batch]: how many positions of the first document are cached; 0 if that document is new
-    last_id: jax.Array  # [batch], after the call
-
-    @staticmethod
-    def of(rows: KeyRows, k: jax.Array, segment_ids: jax.Array | None) -> "_NewTokens":
-        continues, last_id = continuation_of(rows.last_id, segment_ids, None)
-        layout = layout_of(k, segment_ids, None, has_window=rows.window is not None)
-        return _NewTokens(layout, starting_length(rows.length, continues, rows.capacity), last_id)
-
-    @property
-    def documents(self) -> jax.Array:
-        return jnp.ones_like(self.layout.positions) if self.layout.documents is None else self.layout.documents
-
-    @property
-    def positions(self) -> jax.Array:
-        """Each token's position in its document, counting the cached part."""
-        return self.layout.positions + jnp.where(self.documents == 1, self.cached[:, None], 0)
-
-    def added_to(self, is_in_document: jax.Array) -> jax.Array:
-        """[batch]: how many positions the call adds to one document of each row."""
-        return keep(is_in_document, self.layout.positions + 1, 0).max(1)
-
-
-def _append(rows: KeyRows, k: jax.Array, v: jax.Array, new: _NewTokens) -> KeyRows:
-    """Writes the call's last document, which either continues the cached one or replaces it."""
-    last = new.documents.max(1)
-    is_token = (new.documents == last[:, None]) & (last > 0)[:, None]
-    start = keep(last <= 1, new.cached, 0)
-    count = new.added_to(is_token)
-    is_wanted = is_token
-    if rows.window is not None:  # Padding inside the document has positions too, at which older tokens must be erased.
-        is_wanted = (jnp.cumsum(is_token, 1, dtype=jnp.int32) > 0) & (new.layout.positions < count[:, None])
-    positions = start[:, None] + new.layout.positions
-    return rows.written(Entries(k, v, is_token), positions, is_wanted, start + count, new.last_id)
-
-
 class _Token(NamedTuple):
     """One token for each row, with all that is needed to append it."""
 
-    rows: KeyRows
+    rows: KeyRows[KeyCache]
     projected: Projected
     query_key: QueryKey
     segment_ids: jax.Array | None
@@ -83,18 +42,18 @@ class _Token(NamedTuple):
 def _append_token(token: _Token) -> tuple[KeyCache, jax.Array]:
     """The cache with the token in it, and the token's query."""
     v = token.projected["value"]
-    new = _NewTokens.of(token.rows, v, token.segment_ids)
+    new = NewTokens.of(token.rows, v, token.segment_ids)
     q, k = token.query_key(token.projected, new.layout._replace(positions=new.positions), token.positions)
-    return _append(token.rows, k, v, new).cache, q
+    return append(token.rows, (k, v), new).cache, q
 
 
 def _append_token_on_kernel(token: _Token, backend: Backend) -> tuple[KeyCache, jax.Array]:
     rows, query_key = token.rows, token.query_key
-    cache, q = append.run(
-        append.KvCache(**{"page_table": None} | rows.cache._asdict()),
+    cache, q = kernel.run(
+        kernel.KvCache(**{"page_table": None} | rows.cache._asdict()),
         rows.slots,
         token.projected,
-        {name: append.RmsNorm(norm.scale[...], norm.epsilon) for name, norm in query_key.norms.items()},
+        {name: kernel.RmsNorm(norm.scale[...], norm.epsilon) for name, norm in query_key.norms.items()},
         token.segment_ids,
         token.positions,
         rope=query_key.rope,
@@ -104,18 +63,11 @@ def _append_token_on_kernel(token: _Token, backend: Backend) -> tuple[KeyCache, 
     return rows.cache._replace(**{name: getattr(cache, name) for name in rows.cache._fields}), q
 
 
-def _nan_where_keys_are_lost(out: jax.Array, after: KeyRows, new: _NewTokens) -> jax.Array:
-    """NaN for a first document that has passed the capacity, and for a row that had no page for a token."""
-    in_first = new.documents == 1
-    fits = after.holds(new.cached + new.added_to(in_first))
-    return keep((fits[:, None] | ~in_first) & (after.length >= 0)[:, None], out, jnp.nan)
-
-
 @dataclasses.dataclass(frozen=True)
 class CachedAttention:
     """One call of a layer on its rows of a cache. The attention is computed in the cache's dtype."""
 
-    rows: KeyRows
+    rows: KeyRows[KeyCache]
     query_key: QueryKey
     attend: Callable[..., Any]  # `flash_attention` with the layer's options, which keywords override
     context: Context
@@ -128,15 +80,15 @@ class CachedAttention:
             return self._ordered(self._read_after_writing(after, q).astype(q.dtype), after.cache)
         if self.context.segment_ids is None and not rows.is_ring and time > rows.capacity:
             raise ValueError(f"x has {time} tokens, and the cache has a capacity of only {rows.capacity}")
-        new = _NewTokens.of(rows, projected["value"], self.context.segment_ids)
+        new = NewTokens.of(rows, projected["value"], self.context.segment_ids)
         q, k, v = self._qkv(projected, new)
         out, cache = self._ordered(self._read_before_writing(q, k, v, new), rows.cache)
-        after = _append(dataclasses.replace(rows, cache=cache), k, v, new)
-        return _nan_where_keys_are_lost(out, after, new), after.cache
+        after = append(dataclasses.replace(rows, cache=cache), (k, v), new)
+        return nan_where_keys_are_lost(out, after, new), after.cache
 
     def verify(self, projected: Projected) -> tuple[jax.Array, KeyCache, Projected]:
         """A draft's output, the unchanged cache, and the keys and values that `replay` will write."""
-        new = _NewTokens.of(self.rows, projected["value"], None)
+        new = NewTokens.of(self.rows, projected["value"], None)
         q, k, v = self._qkv(projected, new)
         (finite_k, finite_v), is_bad = zero_non_finite(self._as_cached(k, v), jnp.ones(k.shape[:2], bool))
         out = nan_from_first(is_bad, self._read_before_writing(q, finite_k, finite_v, new))
@@ -144,26 +96,19 @@ class CachedAttention:
 
     def replay(self, k: jax.Array, v: jax.Array, counts: jax.Array) -> KeyCache:
         segment_ids = ids_of_accepted(self.rows.last_id, counts, k.shape[1])
-        return _append(self.rows, k, v, _NewTokens.of(self.rows, v, segment_ids)).cache
+        return append(self.rows, (k, v), NewTokens.of(self.rows, v, segment_ids)).cache
 
     def _ordered(self, out: jax.Array, cache: KeyCache) -> tuple[jax.Array, KeyCache]:
-        """Makes the next write to the cache wait for this read. Otherwise XLA copies the cache, to write first."""
-        # A barrier marks all its arrays as varying over the mesh axes that split the heads, so only those that do pass.
-        if self.context.heads.replicates_keys:
-            return out, cache
-        if not self.context.heads.axes:
-            return lax.optimization_barrier((out, cache))
-        out, keys, values = lax.optimization_barrier((out, cache.keys, cache.values))
-        return out, cache._replace(keys=keys, values=values)
+        return ordered(out, cache, self.context.heads)
 
-    def _qkv(self, projected: Projected, new: _NewTokens) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _qkv(self, projected: Projected, new: NewTokens) -> tuple[jax.Array, jax.Array, jax.Array]:
         layout = new.layout._replace(positions=new.positions)
         return *self.query_key(projected, layout, self.context.positions), projected["value"]
 
     def _as_cached(self, *arrays: jax.Array) -> list[jax.Array]:
         return [array.astype(self.rows.cache.keys.dtype) for array in arrays]
 
-    def _with_token(self, projected: Projected) -> tuple[KeyRows, jax.Array]:
+    def _with_token(self, projected: Projected) -> tuple[KeyRows[KeyCache], jax.Array]:
         context = self.context
         heads = {name: projected[name] for name in ("query", "key", "value")}
         token = _Token(self.rows, heads, self.query_key, context.segment_ids, context.positions)
@@ -175,20 +120,22 @@ class CachedAttention:
         ):
             cache, q = _append_token(token)
         else:
-            kernel = functools.partial(_append_token_on_kernel, backend=context.decode_backend)
+            on_kernel = functools.partial(_append_token_on_kernel, backend=context.decode_backend)
             if any(type(norm) is AllHeadsNorm for norm in self.query_key.norms.values()):
-                kernel = functools.partial(on_one_device, kernel, _append_token)
-            cache, q = with_derivatives_of(_append_token, kernel, token)
+                on_kernel = functools.partial(on_one_device, on_kernel, _append_token)
+            cache, q = with_derivatives_of(_append_token, on_kernel, token)
         return dataclasses.replace(self.rows, cache=cache), q
 
-    def _read_in_place(self, rows: KeyRows, q: jax.Array, is_visible: jax.Array | None, **options: object) -> Any:
+    def _read_in_place(
+        self, rows: KeyRows[KeyCache], q: jax.Array, is_visible: jax.Array | None, **options: object
+    ) -> Any:
         # With replicated key heads each device copies its own heads out, which it must not do to a whole pool.
         stored = rows.stored(in_place=not self.context.heads.replicates_keys, is_visible=is_visible)
         if is_visible is not None:  # The keys carry their RoPE, so their order in a ring does not matter.
             options |= {"segment_ids": (jnp.ones(q.shape[:2], jnp.int32), is_visible.astype(jnp.int32)), "window": None}
-        return self.attend(*self._as_cached(q), stored.keys, stored.values, page_table=stored.page_table, **options)
+        return self.attend(*self._as_cached(q), *stored.arrays, page_table=stored.page_table, **options)
 
-    def _read_after_writing(self, rows: KeyRows, q: jax.Array) -> jax.Array:
+    def _read_after_writing(self, rows: KeyRows[KeyCache], q: jax.Array) -> jax.Array:
         """For one query, whose own key is in the cache. A padding token reads nothing."""
         ids = self.context.segment_ids
         length = rows.length if ids is None else keep(ids[:, 0] != 0, rows.length, 0)
@@ -196,13 +143,13 @@ class CachedAttention:
             positions = length[:, None] - rows.window + jnp.arange(rows.window, dtype=jnp.int32)[None]
             latest = rows.gather(positions, length[:, None] > 0)
             pair = jnp.ones(q.shape[:2], jnp.int32), latest.is_token.astype(jnp.int32)
-            out = self.attend(*self._as_cached(q), latest.keys, latest.values, segment_ids=pair, window=None)
+            out = self.attend(*self._as_cached(q, *latest.arrays), segment_ids=pair, window=None)
             return keep_or_nan(length >= 0, out)
         is_visible = None if rows.window is None else rows.among_latest(rows.window, length)
         kv_lengths = jnp.minimum(length, rows.capacity) if rows.is_ring else length
         return self._read_in_place(rows, q, is_visible, kv_lengths=kv_lengths)
 
-    def _read_before_writing(self, q: jax.Array, k: jax.Array, v: jax.Array, new: _NewTokens) -> jax.Array:
+    def _read_before_writing(self, q: jax.Array, k: jax.Array, v: jax.Array, new: NewTokens) -> jax.Array:
         """Attends to the call's own keys and to the cached ones apart, and merges the two by their log-sum-exp.
 
         The cached keys that every query of the first document sees need no causal mask, and are read in place. Without
@@ -221,13 +168,13 @@ class CachedAttention:
             is_visible = rows.among_latest(in_place, new.cached)
             own = self._merged_with_cached(own, q, new, is_visible, jnp.minimum(new.cached, rows.capacity))
         is_sound = rows.holds(new.cached) & ~is_bad
-        return keep(is_sound[:, None] | (new.documents != 1), own, jnp.nan).astype(dtype)
+        return keep_or_nan(is_sound[:, None] | (new.documents != 1), own).astype(dtype)
 
     def _merged_with_cached(
         self,
         own: tuple[jax.Array, jax.Array],
         q: jax.Array,
-        new: _NewTokens,
+        new: NewTokens,
         is_visible: jax.Array | None,
         kv_lengths: jax.Array,
     ) -> jax.Array:
@@ -238,7 +185,7 @@ class CachedAttention:
         return out
 
     def _attend_with_oldest(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, new: _NewTokens, window: int, skipped: int
+        self, q: jax.Array, k: jax.Array, v: jax.Array, new: NewTokens, window: int, skipped: int
     ) -> tuple[Any, jax.Array]:
         """Attends under this window, as if the cache ended `skipped` positions earlier.
 
@@ -251,7 +198,7 @@ class CachedAttention:
         offsets = jnp.arange(reach + q.shape[1], dtype=jnp.int32)[None] - reach - leading_padding
         is_cached = offsets < 0
         oldest = self.rows.gather(new.cached[:, None] - skipped + offsets, is_cached & (offsets >= -reach))
-        (keys, values), is_bad = zero_non_finite((oldest.keys, oldest.values), new.documents.max(1) > 1)
+        (keys, values), is_bad = zero_non_finite(self._as_cached(*oldest.arrays), new.documents.max(1) > 1)
 
         def joined(cached: jax.Array, own: jax.Array) -> jax.Array:
             own = jnp.pad(own, [(0, 0), (reach, 0)] + [(0, 0)] * (own.ndim - 2))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core import collectives
-from pallas_attn.core.arrays import Tree, keep
+from pallas_attn.core.arrays import Tree, keep, keep_or_nan
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.flax.documents import document_numbers
 
@@ -35,7 +35,7 @@ def zero_non_finite(tree: Tree, where: jax.Array) -> tuple[Tree, jax.Array]:
 
 def nan_from_first(is_bad: jax.Array, out: jax.Array) -> jax.Array:
     """NaN for each row's first bad token, and for all tokens after it."""
-    return keep(jnp.cumsum(is_bad, 1, dtype=jnp.int32) == 0, out, jnp.nan)
+    return keep_or_nan(jnp.cumsum(is_bad, 1, dtype=jnp.int32) == 0, out)
 
 
 class PackedRows(NamedTuple):
@@ -64,7 +64,7 @@ class PackedRows(NamedTuple):
             is_bad = collectives.gathered(is_bad, self.sequence_axis)
         is_bad = is_bad | (is_bad_cache[:, None] & (self.documents == 1))
         latest_bad_document = lax.cummax(keep(is_bad, self.documents, 0), 1)
-        return keep(self._local((self.documents == 0) | (self.documents != latest_bad_document)), out, jnp.nan)
+        return keep_or_nan(self._local((self.documents == 0) | (self.documents != latest_bad_document)), out)
 
     def _local(self, array: jax.Array) -> jax.Array:
         if self.sequence_axis is None:

@@ -3,7 +3,7 @@
 Only the entries that a later query can see take part. All others may be stale, and may name other requests' pages.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from pallas_attn.core.arrays import ceil_div, keep, round_up
 from pallas_attn.core.pools import put_rows, take_rows
 from pallas_attn.decode.algebra import is_page
 from pallas_attn.flax.cache import rows
-from pallas_attn.flax.key_cache import PagedAttentionCache, capacity_of
+from pallas_attn.flax.key_cache import SomeTokenCache, TokenCache, capacity_of, pages_of, stored_arrays
 
 _TOKENS_PER_STEP = 2048  # One step of the copy holds this many keys, or one page for each fork if that is more.
+
+_Pools: TypeAlias = dict[str, jax.Array]
 
 
 class _Plan(NamedTuple):
@@ -30,10 +32,14 @@ class _Plan(NamedTuple):
     is_contested: jax.Array  # The target would write to a page that another row of the call needs.
 
 
-def _needed_entries(cache: PagedAttentionCache, length: jax.Array, window: int | None) -> tuple[jax.Array, jax.Array]:
+def _table(cache: TokenCache) -> jax.Array:
+    return cache._asdict()["page_table"]
+
+
+def _needed_entries(cache: TokenCache, length: jax.Array, window: int | None) -> tuple[jax.Array, jax.Array]:
     """The entries that hold keys for the next query, and those among them that the row is bound to write to."""
-    capacity, page_size = capacity_of(cache), cache.keys.shape[1]
-    starts = page_size * jnp.arange(cache.page_table.shape[1], dtype=jnp.int32)[None]
+    capacity, (_, page_size) = capacity_of(cache), pages_of(cache)
+    starts = page_size * jnp.arange(_table(cache).shape[1], dtype=jnp.int32)[None]
     length = length[:, None]
     if window is None or window > capacity:
         is_needed = starts < length
@@ -49,10 +55,10 @@ def _needed_entries(cache: PagedAttentionCache, length: jax.Array, window: int |
     return is_needed, is_needed & (is_next | returns_to_all)
 
 
-def _plan(cache: PagedAttentionCache, sources: jax.Array, targets: jax.Array, window: int | None) -> _Plan:
+def _plan(cache: TokenCache, sources: jax.Array, targets: jax.Array, window: int | None) -> _Plan:
     """`targets` is -1 for each skipped pair."""
-    pages = len(cache.keys)
-    source_pages, target_pages = take_rows(cache.page_table, sources), take_rows(cache.page_table, targets)
+    pages, _ = pages_of(cache)
+    source_pages, target_pages = take_rows(_table(cache), sources), take_rows(_table(cache), targets)
     length = keep(take_rows(cache.last_id, sources) != 0, take_rows(cache.length, sources), 0)
     is_needed, is_unfinished = _needed_entries(cache, length, window)
     is_needed &= (targets >= 0)[:, None]
@@ -80,10 +86,10 @@ def _plan(cache: PagedAttentionCache, sources: jax.Array, targets: jax.Array, wi
     )
 
 
-def check_table(cache: PagedAttentionCache, sources: object, targets: object, window: int | None) -> None:
+def check_table(cache: TokenCache, sources: object, targets: object, window: int | None) -> None:
     """Raises for a NumPy page table that `fork` would answer with NaN, if all that decides it is known by now."""
-    known = cache.page_table, cache.length, cache.last_id, sources, targets
-    if not isinstance(cache.page_table, np.ndarray) or checks.is_traced(known):
+    known = _table(cache), cache.length, cache.last_id, sources, targets
+    if not isinstance(_table(cache), np.ndarray) or checks.is_traced(known):
         return
     with jax.ensure_compile_time_eval():
         table, length, last_id, sources, targets = (jnp.asarray(np.asarray(array), jnp.int32) for array in known)
@@ -94,7 +100,7 @@ def check_table(cache: PagedAttentionCache, sources: object, targets: object, wi
     for pair, entry in np.argwhere(plan.is_missing | plan.is_contested)[:1]:
         source, target = sources[pair], targets[pair]
         if plan.is_missing[pair, entry]:
-            problem = f"both must be pages from 0 to {len(cache.keys) - 1}"
+            problem = f"both must be pages from 0 to {pages_of(cache)[0] - 1}"
         else:
             problem = f"row {target} would write to a page that another row needs, so give it a free page there"
         pages = f"{plan.source_pages[pair, entry]} and {plan.target_pages[pair, entry]}"
@@ -103,30 +109,25 @@ def check_table(cache: PagedAttentionCache, sources: object, targets: object, wi
         )
 
 
-def fork(cache: PagedAttentionCache, sources: jax.Array, targets: jax.Array, window: int | None) -> PagedAttentionCache:
+def fork(cache: SomeTokenCache, sources: jax.Array, targets: jax.Array, window: int | None) -> SomeTokenCache:
     targets, is_valid = rows.valid_pairs(sources, targets, len(cache.last_id))
     plan = _plan(cache, sources, keep(is_valid, targets, -1), window)
     is_valid &= ~(plan.is_missing | plan.is_contested).any(1)
     is_copied = plan.is_copied & is_valid[:, None]
     pages = keep(is_copied, plan.source_pages, -1), keep(is_copied, plan.target_pages, -1)
-    keys, values = _copy_pages((cache.keys, cache.values), *pages)
-    cache = rows.copy(cache, sources, targets, is_valid, but=("keys", "values", "page_table"))
-    return cache._replace(keys=keys, values=values)
+    pools = _copy_pages(stored_arrays(cache), *pages)
+    return rows.copy(cache, sources, targets, is_valid, but=(*pools, "page_table"))._replace(**pools)
 
 
-def _copy_pages(
-    pools: tuple[jax.Array, jax.Array], source_pages: jax.Array, target_pages: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _copy_pages(pools: _Pools, source_pages: jax.Array, target_pages: jax.Array) -> _Pools:
     """Copies a few entries of all forks in each step, and skips the entries that no fork copies. -1 is no page.
 
     Each entry is read for all forks before it is written, so two rows can swap their contents.
     """
     forks, entries = source_pages.shape
-    step_entries = max(1, _TOKENS_PER_STEP // (forks * pools[0].shape[1]))
+    step_entries = max(1, _TOKENS_PER_STEP // (forks * jax.tree.leaves(pools)[0].shape[1]))
 
-    def copied(
-        pools: tuple[jax.Array, jax.Array], sources: jax.Array, targets: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def copied(pools: _Pools, sources: jax.Array, targets: jax.Array) -> _Pools:
         return put_rows(pools, targets, take_rows(pools, sources))
 
     if entries <= step_entries:
@@ -135,7 +136,7 @@ def _copy_pages(
     (used,) = jnp.nonzero(is_used, size=round_up(entries, step_entries), fill_value=entries)
     used = used.reshape(-1, step_entries)
 
-    def step(index: jax.Array, pools: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def step(index: jax.Array, pools: _Pools) -> _Pools:
         sources, targets = (
             jnp.take(pages, used[index], 1, mode="fill", fill_value=-1) for pages in (source_pages, target_pages)
         )

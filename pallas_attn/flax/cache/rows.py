@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_attn.core import checks, pools
-from pallas_attn.core.arrays import Tree, keep
+from pallas_attn.core.arrays import Tree, keep, keep_or_nan
 from pallas_attn.decode import clear
-from pallas_attn.decode.algebra import ANY_ID, SPOILED
+from pallas_attn.decode.algebra import ANY_ID, SPOILED, continuation
 from pallas_attn.decode.dispatch import with_derivatives_of
 from pallas_attn.flax.calls import Cache, Context
-from pallas_attn.flax.key_cache import KeyCache
+from pallas_attn.flax.key_cache import keeps_tokens
 
 # What a bad fork leaves in its target. Floats become NaN.
 _SPOILED_FIELDS = {"length": SPOILED, "last_id": ANY_ID, "is_token": False}
@@ -27,7 +27,7 @@ def checked_rows(name: str, rows: object, pool: int, **axes: int | None) -> jax.
 
 def recurrent_state(cache: Cache) -> dict[str, jax.Array]:
     """The fields that sum up a row's tokens in a fixed size. A KV cache has none."""
-    if isinstance(cache, KeyCache):
+    if keeps_tokens(cache):
         return {}
     return {name: array for name, array in _fields(cache).items() if name != "last_id"}
 
@@ -58,6 +58,14 @@ def clear_new_documents(pool: jax.Array, continues: jax.Array, context: Context)
     return with_derivatives_of(scatter, lambda arrays: clear.run(*arrays, backend), (pool, continues))
 
 
+def opened(cache: Cache, context: Context) -> tuple[Cache, Context]:
+    """Marks the rows of a ragged call as holding a document, and notes in the context which of them already did."""
+    assert context.sequences is not None
+    continues, last_id = continuation(pools.take_rows(cache.last_id, context.slots), None, None)
+    cache = replaced(cache, {"last_id": pools.put_rows(cache.last_id, context.slots, last_id)})
+    return cache, context._replace(sequences=context.sequences._replace(has_initial_state=continues))
+
+
 def valid_pairs(sources: jax.Array, targets: jax.Array, pool: int) -> tuple[jax.Array, jax.Array]:
     """A fork's targets, with -1 for each skipped pair, and whether each pair names its rows as it should."""
     targets = keep(sources >= 0, targets, -1)
@@ -68,7 +76,8 @@ def copy(cache: Cache, sources: jax.Array, targets: jax.Array, is_valid: jax.Arr
     """Copies the fields that are not in `but`. All sources are read before any target is written."""
 
     def copied(name: str, array: jax.Array) -> jax.Array:
-        rows = keep(is_valid, pools.take_rows(array, sources), _SPOILED_FIELDS.get(name, jnp.nan))
+        rows = pools.take_rows(array, sources)
+        rows = keep(is_valid, rows, _SPOILED_FIELDS[name]) if name in _SPOILED_FIELDS else keep_or_nan(is_valid, rows)
         return pools.put_rows(array, targets, rows)
 
     return replaced(cache, {name: copied(name, array) for name, array in _fields(cache).items() if name not in but})

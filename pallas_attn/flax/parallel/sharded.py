@@ -21,12 +21,13 @@ Result = TypeVar("Result")
 
 
 class CallAxes(NamedTuple):
-    """The names of the axes of a call's arrays. All but `x` are pytrees like those arrays."""
+    """The names of the axes of a call's arrays. All but `x` and `sown` are pytrees like those arrays."""
 
     arrays: Any
     cache: Any
     x: str
     draft: dict[str, str]
+    sown: str = "batch heads"
 
 
 class ShardedLayer(Part, Generic[Cache]):
@@ -107,7 +108,7 @@ class ShardedLayer(Part, Generic[Cache]):
         )
         of_cache = jax.tree.map_with_path(lambda path, _: self._field_axes(cache)[sharding.name_of(path)], cache)
         is_paged = cache is not None and "page_table" in self._field_axes(cache)
-        if arrays.slots is not None or is_paged:
+        if arrays.slots is not None or arrays.cu_seqlens is not None or is_paged:
             # Any row may write anywhere in the pool, so neither can be split over devices.
             of_call = jax.tree.map(lambda axes: axes.replace("batch", "rows"), of_call)
             of_cache = jax.tree.map(lambda axes: axes.replace("batch", "pool"), of_cache)
