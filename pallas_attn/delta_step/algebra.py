@@ -48,6 +48,7 @@ class Options:
     scale: float
     l2norm: bool
     needs_output: bool = True  # False only beside a `commit`; the output may then be zeros
+    corrects: bool = True  # False makes v_new = v, which is linear attention's step, as Mamba-2 has it
 
 
 def _column(options: Options, x: Float[Array, " K"]) -> Float[Array, "K 1"]:
@@ -64,8 +65,10 @@ def write(options: Options, state: Float[Array, "K V"], token: Tokens) -> Float[
     """The state after the token."""
     k = _column(options, token.k)
     state = decayed(state, token.g)
-    # v_new = v - k^T S
-    v_new = token.v.astype(jnp.float32) - jnp.sum(k * state, 0)
+    v_new = token.v.astype(jnp.float32)
+    if options.corrects:
+        # v_new = v - k^T S
+        v_new -= jnp.sum(k * state, 0)
     # S += beta k v_new^T
     return state + k * (token.beta * v_new)[None]
 

@@ -69,13 +69,21 @@ def gated_delta_rule_step(
     return _step(chosen, Options(backend, scale, qk_l2norm), tokens, pool)
 
 
-def replay(
-    tokens: Tokens, pool: Pool, *, qk_l2norm: bool, implementation: str | None = None, interpret: bool = False
-) -> jax.Array:
-    """The state after `pool.commit` tokens, with no output, for a layer that accepts a draft. It checks no array."""
+def unchecked_step(
+    tokens: Tokens,
+    pool: Pool,
+    *,
+    scale: float | None = None,
+    qk_l2norm: bool = False,
+    corrects: bool = True,
+    needs_output: bool = True,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """The step for the layers, which have checked their arrays. `Options` describes the two flags that it adds."""
     chosen, backend = _choose(tokens, pool, dispatch.Request(implementation, interpret, None))
-    _, state = _step(chosen, Options(backend, scale=1.0, l2norm=qk_l2norm, needs_output=False), tokens, pool)
-    return state
+    options = Options(backend, checks.scale(scale, tokens.k.shape[3]), qk_l2norm, needs_output, corrects)
+    return _step(chosen, options, tokens, pool)
 
 
 def _choose(tokens: Tokens, pool: Pool, request: dispatch.Request) -> tuple[implementations.Step, Backend]:

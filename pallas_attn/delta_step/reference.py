@@ -23,4 +23,17 @@ def run(tokens: Tokens, pool: Pool, options: Options) -> tuple[jax.Array, jax.Ar
         assert final is not None
         return out, final[:, 0]
 
-    return in_slots(step, pool)
+    def uncorrected_step(states: jax.Array) -> tuple[jax.Array, jax.Array]:
+        q, k, v, g, beta = (x.astype(jnp.float32) for x in tokens)
+        q, k = (jnp.repeat(x, v.shape[2] // x.shape[2], 2)[..., None] for x in (q, k))
+        kept, outs = states, []
+        for t in range(v.shape[1]):
+            # S = exp(g) S + beta k v^T        out = scale q^T S
+            gate = g[:, t, :, None, None]
+            states = jnp.where(gate == -jnp.inf, 0, jnp.exp(gate) * states)
+            states += beta[:, t, :, None, None] * k[:, t] * v[:, t, :, None]
+            outs.append(options.scale * jnp.sum(q[:, t] * states, 2))
+            kept = states if pool.commit is None else jnp.where(t < pool.commit[:, None, None, None], states, kept)
+        return jnp.stack(outs, 1).astype(tokens.v.dtype), kept
+
+    return in_slots(step if options.corrects else uncorrected_step, pool)

@@ -173,7 +173,9 @@ def _draft_outputs(options: Options, program: _Program) -> jax.Array:
     for number, token in enumerate(tokens):
         key = MOST_TOKENS + number
         reads = decayed(reads, token.g)
-        v_new = token.v.astype(jnp.float32) - jnp.sum(jnp.where(column == key, reads, 0.0), 1)
+        v_new = token.v.astype(jnp.float32)
+        if options.corrects:
+            v_new -= jnp.sum(jnp.where(column == key, reads, 0.0), 1)
         # R^T += beta v_new (X k)^T
         reads += (token.beta * v_new)[:, None] * jnp.sum(jnp.where(row == key, products, 0.0), 0)[None]
         out = jnp.where(column == number, reads, out)

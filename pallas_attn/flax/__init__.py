@@ -13,6 +13,7 @@ from pallas_attn.flax.gated_delta_net import GatedDeltaNet
 from pallas_attn.flax.key_cache import AttentionCache, PagedAttentionCache
 from pallas_attn.flax.kimi_delta_attention import KimiDeltaAttention
 from pallas_attn.flax.linear import LinearAttention, LinearAttentionCache
+from pallas_attn.flax.mamba2 import Mamba2, Mamba2Cache
 
 __all__ = [
     "Attention",
@@ -23,6 +24,8 @@ __all__ = [
     "KimiDeltaAttention",
     "LinearAttention",
     "LinearAttentionCache",
+    "Mamba2",
+    "Mamba2Cache",
     "PagedAttentionCache",
     "attention_fn",
 ]

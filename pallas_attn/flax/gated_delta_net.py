@@ -1,6 +1,7 @@
 """The Gated DeltaNet layer of Qwen3-Next, Qwen3.5 and OLMo-Hybrid."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ from jax.typing import DTypeLike
 from pallas_attn.core import checks
 from pallas_attn.flax import delta_layer
 from pallas_attn.flax.calls import Context, Projected
-from pallas_attn.flax.delta_layer import DeltaLayer, Gates, initial_decay_bias, initial_log_rate, softplus_log_decay
+from pallas_attn.flax.delta_layer import DeltaLayer, initial_decay_bias, initial_log_rate, softplus_log_decay
 from pallas_attn.flax.hugging_face.gated_delta_net import describe
 from pallas_attn.flax.parallel.heads import checked_key_heads
 from pallas_attn.flax.parts import HeadNorm, Initializer, checked_epsilon, default_kernel_init, into_heads
+from pallas_attn.flax.recurrent_layer import Gates
 
 # Pickled caches of the first release look for their class in this module.
 GatedDeltaNetCache = delta_layer.GatedDeltaNetCache
@@ -46,7 +48,7 @@ class GatedDeltaNet(DeltaLayer):
     """
 
     _describe = staticmethod(describe)
-    _decay_axes = "batch time heads"
+    _gate_axes: ClassVar[Mapping[str, str]] = {"write": "batch time heads", "decay": "batch time heads"}
 
     def __init__(
         self,

@@ -1,5 +1,8 @@
 """The Kimi Delta Attention layer of Kimi Linear and GLM."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,7 +12,6 @@ from pallas_attn.core import checks
 from pallas_attn.flax.calls import Context, Projected
 from pallas_attn.flax.delta_layer import (
     DeltaLayer,
-    Gates,
     bounded_log_decay,
     initial_decay_bias,
     initial_log_rate,
@@ -17,6 +19,7 @@ from pallas_attn.flax.delta_layer import (
 )
 from pallas_attn.flax.hugging_face.kimi_delta_attention import describe
 from pallas_attn.flax.parts import HeadNorm, Initializer, checked_epsilon, default_kernel_init, into_heads
+from pallas_attn.flax.recurrent_layer import Gates
 
 
 class KimiDeltaAttention(DeltaLayer):
@@ -44,7 +47,7 @@ class KimiDeltaAttention(DeltaLayer):
 
     gate_activation = "sigmoid"
     _describe = staticmethod(describe)
-    _decay_axes = "batch time heads K"
+    _gate_axes: ClassVar[Mapping[str, str]] = {"write": "batch time heads", "decay": "batch time heads K"}
 
     def __init__(
         self,

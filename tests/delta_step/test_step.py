@@ -10,7 +10,7 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.delta_step.algebra import Pool, Tokens
-from pallas_attn.delta_step.api import replay
+from pallas_attn.delta_step.api import unchecked_step
 from tests.delta.problems import problem, shapes
 from tests.support.compiling import TARGETS, absent_devices, compile_for, compile_lowered, lower_for, needs_jax_triton
 from tests.support.running import ON_GPU, Draw, assert_matches, on, over, widened
@@ -104,7 +104,9 @@ def test_a_replay_leaves_no_output_unwritten(implementation):
     tokens, state = problem(2, key_dim=16, value_dim=16), Draw(1).normal(1, 1, 16, 16)
     pool = Pool(jnp.asarray(state), slots=None, commit=jnp.int32([2]))
     with jax.debug_nans(True):
-        got = replay(Tokens(**tokens), pool, qk_l2norm=False, implementation=implementation, interpret=not ON_GPU)
+        _, got = unchecked_step(
+            Tokens(**tokens), pool, needs_output=False, implementation=implementation, interpret=not ON_GPU
+        )
     pa.testing.assert_close(got, rule(tokens, state)[1])
 
 

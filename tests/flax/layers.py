@@ -8,12 +8,13 @@ from tests.support.running import Draw
 
 nnx = pytest.importorskip("flax.nnx", reason="needs the flax extra")
 
-from pallas_attn.flax import Attention, GatedDeltaNet, KimiDeltaAttention, LinearAttention  # noqa: E402
+from pallas_attn.flax import Attention, GatedDeltaNet, KimiDeltaAttention, LinearAttention, Mamba2  # noqa: E402
 
 FEATURES = 12
 KINDS = {
     "delta": (GatedDeltaNet, {"num_key_heads": 2, "key_dim": 16}),
     "kimi": (KimiDeltaAttention, {}),
+    "mamba": (Mamba2, {"num_groups": 2, "state_dim": 16}),
     "linear": (LinearAttention, {"num_kv_heads": 2}),
     "normalised": (LinearAttention, {"feature_map": "elu+1", "normalize": True, "use_decay": False}),
     "softmax": (Attention, {"num_kv_heads": 2, "normalize_qk": True, "use_bias": True}),
@@ -33,7 +34,7 @@ KINDS = {
     ),
 }
 OTHER_KINDS = {"wide_window": (Attention, {"window": 13, "num_kv_heads": 2, "use_sinks": True})}  # for serving alone
-each_layer = pytest.mark.parametrize("kind", ["delta", "kimi", "linear", "softmax"])
+each_layer = pytest.mark.parametrize("kind", ["delta", "kimi", "mamba", "linear", "softmax"])
 
 
 def layer_of(kind, seed=0, **options):

@@ -15,6 +15,7 @@ from tests.flax.layers import (
     Attention,
     GatedDeltaNet,
     KimiDeltaAttention,
+    Mamba2,
     cache_for,
     layer_of,
     nnx,
@@ -56,7 +57,7 @@ def observed(model, index, **inputs):
 
 
 def class_for(module):
-    return GatedDeltaNet if hasattr(module, "A_log") else Attention
+    return Mamba2 if hasattr(module, "D") else GatedDeltaNet if hasattr(module, "A_log") else Attention
 
 
 @jax.jit
@@ -124,6 +125,10 @@ MODULES = {
     "granitemoehybrid": ("granitemoehybrid", 1, {"attention_multiplier": 0.1, "position_embedding_type": "rope"}),
     "granitemoehybrid, no rope": ("granitemoehybrid", 1, {"attention_multiplier": 0.25}),
     "bamba": ("bamba", 1, {}),
+    "nemotron_h, mamba": ("nemotron_h", 0, {"mamba_d_conv": 3, "use_bias": True, "time_step_limit": [0.3, 1.5]}),
+    "granitemoehybrid, mamba": ("granitemoehybrid", 0, {"mamba_d_head": "auto"}),
+    "bamba, mamba": ("bamba", 0, {"mamba_conv_bias": False, "mamba_proj_bias": True}),
+    "mamba2": ("mamba2", 0, {}),
 }
 
 
@@ -147,7 +152,7 @@ def load_into(module, weights):
     module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
 
 
-@pytest.mark.parametrize("case", ["qwen3_next", "qwen3_next, delta", "phi3, short", "gemma4"])
+@pytest.mark.parametrize("case", ["qwen3_next", "qwen3_next, delta", "phi3, short", "gemma4", "nemotron_h, mamba"])
 def test_transformers_gives_our_output_after_fine_tuning_with_lora(case):
     model_type, index, options = MODULES[case]
     model = tiny_model(model_type, **options)

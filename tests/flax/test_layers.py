@@ -251,8 +251,8 @@ def test_lora_equals_its_merged_weights(kind):
             module, update = nnx.clone(module.base_module), module.lora_a[...] @ module.lora_b[...]
             module.kernel.set_value(module.kernel[...] + update.reshape(module.kernel.shape))
         setattr(merged, name, module)
-    if kind in ("delta", "kimi"):
-        merged.log_rate, merged.decay_bias = adapted.log_rate, adapted.decay_bias
+    for name in vars(adapted).keys() & {"log_rate", "decay_bias", "skip"}:
+        setattr(merged, name, getattr(adapted, name))
     x = tokens(2, 9)
     pa.testing.assert_close(call(adapted, x, None, cache_for(adapted, 2))[0], call(merged, x))
     loss = nnx.grad(lambda layer: layer(x).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.flax
 POOLS = {
     "delta": ("delta", None, None),
     "kimi": ("kimi", None, None),
+    "mamba": ("mamba", None, None),
     "linear": ("linear", None, None),
     "softmax": ("elaborate", LONGEST, None),
     "ring": ("windowed", 6, None),
@@ -70,7 +71,7 @@ def test_any_requests_equal_one_full_call_each(name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["delta", "wide_paged_ring"])
+@pytest.mark.parametrize("name", ["delta", "mamba", "wide_paged_ring"])
 def test_any_requests_on_the_kernels(name):
     serve(name, implementation="triton", interpret=not ON_GPU)
 
