@@ -67,7 +67,9 @@ def test_positions_past_int32_are_not_clipped():
     assert np.isnan(jax.jit(lambda positions: layer(tokens(1, 2), positions=positions))(positions)[0, 1]).all()
 
 
-@pytest.mark.parametrize(("kind", "options"), [("delta", {}), ("kimi", {}), ("kimi", {"gate_lower_bound": -5})])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("delta", {}), ("mamba", {}), ("kimi", {}), ("kimi", {"gate_lower_bound": -5})]
+)
 def test_any_rate_gives_finite_gradients(kind, options):
     layer = layer_of(kind, **options)
     layer.log_rate.set_value(jnp.float32([90, 90, -200, 1e4]))
@@ -114,7 +116,7 @@ def every_call(layer, pool, x):
     return layer.accept(layer.draft(x, pool, slots=slots)[1], np.int32([1, 0]))
 
 
-@pytest.mark.parametrize("name", ["delta", "linear", "ring", "wide_paged_ring"])
+@pytest.mark.parametrize("name", ["delta", "mamba", "linear", "ring", "wide_paged_ring"])
 def test_a_cache_keeps_its_dtypes_in_x64_mode(name):
     with jax.enable_x64():
         layer, pool = serving_shapes(name, rows=3)

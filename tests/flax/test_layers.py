@@ -125,6 +125,16 @@ def test_what_users_store_keeps_its_format():
         **dict.fromkeys(("log_rate", "decay_bias"), (4,)),
         **{"value_conv.kernel": (4, 4, 8), "norm.scale": (8,), "out.kernel": (4, 8, 12)},
     }
+    assert stored_shapes(layer_of("mamba")) == {
+        **dict.fromkeys(("query.kernel", "key.kernel"), (12, 2, 16)),
+        **dict.fromkeys(("value.kernel", "gate.kernel"), (12, 4, 8)),
+        **dict.fromkeys(("query_conv.kernel", "key_conv.kernel"), (4, 2, 16)),
+        **dict.fromkeys(("query_conv.bias", "key_conv.bias"), (2, 16)),
+        **dict.fromkeys(("value_conv.bias", "norm.scale"), (4, 8)),
+        **dict.fromkeys(("log_rate", "decay_bias", "skip"), (4,)),
+        **{"value_conv.kernel": (4, 4, 8), "decay.kernel": (12, 4), "out.kernel": (4, 8, 12)},
+    }
+    assert stored_shapes(cache_for(layer_of("mamba"), 1)) == stored_shapes(cache_for(layer_of("delta"), 1))
     assert stored_shapes(layer_of("kimi")) == {
         **dict.fromkeys(("query.kernel", "key.kernel", "value.kernel"), (12, 4, 8)),
         **dict.fromkeys(("gate_down.kernel", "decay_down.kernel"), (12, 8)),

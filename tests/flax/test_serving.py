@@ -177,7 +177,7 @@ def test_a_draft_takes_positions():
 
 
 @pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
-@pytest.mark.parametrize(("name", "devices"), [("delta", 2), ("linear", 4), ("paged", 4)])
+@pytest.mark.parametrize(("name", "devices"), [("delta", 2), ("mamba", 4), ("linear", 4), ("paged", 4)])
 def test_a_pool_with_split_heads(name, devices):
     """Four devices do not divide the two key heads."""
 
@@ -270,7 +270,7 @@ CALL_SHAPES = jax.ShapeDtypeStruct((2, 16, FEATURES), "bfloat16"), jax.ShapeDtyp
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("target", [80])
-@pytest.mark.parametrize("name", ["delta", "linear", "wide_ring", "paged"])
+@pytest.mark.parametrize("name", ["delta", "mamba", "linear", "wide_ring", "paged"])
 def test_the_cost_follows_the_rows_used_and_not_the_pool(target, name):
     """No step of the program makes a second array of a pool's size."""
     layer, pool = serving_shapes(name, rows=2**16)

@@ -13,6 +13,7 @@ from tests.flax.layers import (
     Attention,
     GatedDeltaNet,
     LinearAttention,
+    Mamba2,
     cache_for,
     each_layer,
     layer_of,
@@ -44,7 +45,7 @@ def assert_same(got, want):
     pa.testing.assert_close(jax.tree.leaves(got), jax.tree.leaves(want), limit=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["kimi", "linear", "softmax"])  # the example's two processes split a GatedDeltaNet
+@pytest.mark.parametrize("kind", ["kimi", "mamba", "linear", "softmax"])  # The example splits a GatedDeltaNet.
 def test_data_tensor_and_context_parallelism_at_once(kind):
     time = ("time", "data") if kind == "softmax" else "time"
     layer, x, split = layer_of(kind), tokens(2, 64), PartitionSpec(None if "data" in time else "data", time)
@@ -158,7 +159,7 @@ def test_specs_leave_a_stack_and_a_foreign_module_whole():
     assert layer.partition_specs("model").feature_map.kernel.get_value() == PartitionSpec(None, None)
 
 
-@pytest.mark.parametrize("kind", ["delta", "linear", "elaborate"])
+@pytest.mark.parametrize("kind", ["delta", "mamba", "linear", "elaborate"])
 def test_more_devices_than_key_heads(kind):
     layer, x, rows = shaken(layer_of(kind)), tokens(2, 64), PartitionSpec("data")
     mesh = mesh_of(AxisType.Auto, data=2, model=4)
@@ -169,7 +170,9 @@ def test_more_devices_than_key_heads(kind):
     assert_same(training(local)(layer, x, IDS), training(plain)(layer, x, IDS))
 
 
-@pytest.mark.parametrize(("cls", "devices"), [(GatedDeltaNet, 2), (LinearAttention, 2), (Attention, 2), (Attention, 6)])
+@pytest.mark.parametrize(
+    ("cls", "devices"), [(GatedDeltaNet, 2), (Mamba2, 2), (LinearAttention, 2), (Attention, 2), (Attention, 6)]
+)
 def test_a_cache_whose_key_heads_the_devices_do_not_divide(cls, devices):
     """With 6 heads on 3 key heads, two devices each use one key head twice and share another."""
 

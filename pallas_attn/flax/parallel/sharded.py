@@ -100,6 +100,8 @@ class ShardedLayer(Part, Generic[Cache]):
     def _axes_of(self, arrays: CallArrays, cache: Cache | None) -> CallAxes:
         draft = self._draft_axes()
         by_name = calls.AXES | {f"draft.{name}": axes for name, axes in draft.items()}
+        if arrays.positions is not None and arrays.positions.ndim == 3:
+            by_name["positions"] += " coordinates"
         of_call = CallAxes(
             arrays=jax.tree.map_with_path(lambda path, _: by_name[sharding.name_of(path)], arrays),
             cache=None,
