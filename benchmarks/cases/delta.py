@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import pallas_attn
 from benchmarks.cases.base import Arrays, Case, Draw, OnAutomaticMesh, bytes_in
@@ -71,6 +72,40 @@ class DeltaWithChannelGates(Delta):
 
 
 @dataclasses.dataclass(frozen=True)
+class DeltaRagged(Delta):
+    """A prefill of sequences that lie end to end, each with a state in and out."""
+
+    sequences: int = 48
+    trains: ClassVar[bool] = False
+
+    def inputs(self) -> Arrays:
+        states = Draw(self, seed=60).normal(self.sequences, self.many, self.key_dim, self.value_dim)
+        return super().inputs() | {"initial_state": states}
+
+    def layout(self) -> Arrays:
+        ends = np.cumsum(np.random.default_rng(0).lognormal(0, 1, self.sequences))
+        return {"cu_seqlens": jnp.asarray(np.round(np.append(0, ends) / ends[-1] * self.time), jnp.int32)}
+
+    def call(self, inputs: Arrays, **options: Any) -> Any:
+        arguments: dict[str, Any] = inputs | options
+        return pallas_attn.gated_delta_rule(**arguments, qk_l2norm=self.l2norm, return_state=True)
+
+    def sample(self, array: jax.Array) -> jax.Array:
+        """The last group of heads of every sequence."""
+        if array.ndim == 1:
+            return array
+        return super().sample(array) if array.shape[1] == self.time else array[:, -(self.many // self.few) :]
+
+    def _options(self) -> list[str]:
+        return [*super()._options(), f"{self.sequences} sequences by `cu_seqlens`, each with a state in and out"]
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaRaggedWithChannelGates(DeltaRagged, DeltaWithChannelGates):
+    """The same in Kimi Delta Attention."""
+
+
+@dataclasses.dataclass(frozen=True)
 class DeltaStep(Delta):
     """One token of decoding, with l2norm."""
 
@@ -114,8 +149,12 @@ CASES: dict[str, Case] = {
     "G7": Delta(4, 4099, 16, 32, 128, 128),
     "G8": Delta(4, 4096, 32, 32, 96, 192, l2norm=True),
     "G9": DeltaOverDevices(4, 4096, 16, 32, 128, 128),
+    "G10": DeltaRagged(1, 16384, 16, 32, 128, 128, l2norm=True),
+    "G11": Delta(2, 6003, 16, 64, 128, 128, l2norm=True),
     "K1": DeltaWithChannelGates(4, 4096, 32, 32, 128, 128, l2norm=True),
     "K2": DeltaWithChannelGates(4, 4096, 32, 32, 128, 128),
+    "K3": DeltaWithChannelGates(1, 32768, 4, 4, 128, 128),
+    "K4": DeltaRaggedWithChannelGates(1, 16384, 16, 32, 128, 128, l2norm=True),
     "R1": DeltaStep(128, 1, 16, 32, 128, 128),
     "R2": DeltaDraft(128, 4, 16, 32, 128, 128),
     **{f"T{2**power}": Delta(1, 2**power, 2, 8, 128, 128) for power in range(9, 18)},
