@@ -53,7 +53,7 @@ def unchunked(array: jax.Array, length: int, axis: int = 0) -> jax.Array:
     return resize(lax.collapse(array, axis, axis + 2), {axis: length})
 
 
-def keep(mask: jax.Array | None, array: jax.Array, other: float = 0.0) -> jax.Array:
+def keep(mask: jax.Array | None, array: jax.Array, other: float | jax.Array = 0.0) -> jax.Array:
     """`array` where `mask`, which spans its leading axes, is true. A select, so that NaN is dropped too."""
     if mask is None:
         return array

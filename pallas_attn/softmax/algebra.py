@@ -43,6 +43,12 @@ class Inputs(NamedTuple):
     sinks: Float[Array, " heads"] | None = None
 
 
+class Outputs(NamedTuple):
+    out: Float[Array, "batch queries heads V"]
+    lse: Ref  # [batch, queries, heads], or None from an implementation that declines to give it
+    max_logits: Ref = None  # the same shape: each query's largest visible logit, if `Options.returns_max_logit`
+
+
 class SoftmaxState(NamedTuple):
     """What the online softmax carries for each row."""
 
@@ -142,15 +148,26 @@ class Logits:
         return SoftmaxState(row_max, keep_or_nan(is_valid, self.weights(score, row_max)))
 
     def initial_state(
-        self, sinks: Float[Array, " heads"] | None, valid_rows: Bool[Array, " batch"] | None, q: jax.Array
+        self, sinks: Float[Array, " heads"] | None, valid_rows: Bool[Array, " sequences"] | None, q: jax.Array
     ) -> SoftmaxState:
-        """`state_of_sinks` for each [batch, heads]."""
-        batch, _, heads, _ = q.shape
+        """`state_of_sinks` for each [sequences, heads]."""
+        sequences = q.shape[0] if valid_rows is None else valid_rows.shape[0]
         given = jnp.float32(-jnp.inf) if sinks is None else sinks
-        return self.state_of_sinks(jnp.broadcast_to(given, (batch, heads)), valid_rows)
+        return self.state_of_sinks(jnp.broadcast_to(given, (sequences, q.shape[2])), valid_rows)
 
     def lse(self, state: SoftmaxState) -> jax.Array:
         return keep(state.row_sum != 0, self.unit * state.row_max + _log_sum(state), -jnp.inf)
+
+    def max_logit(self, state: SoftmaxState) -> jax.Array:
+        """Of a state that holds no sink. A NaN among the logits shows in row_sum, as a GPU's maximum may skip it."""
+        return lax.stop_gradient(keep(state.row_sum != 0, self.unit * state.row_max + 0 * state.row_sum, -jnp.inf))
+
+    def merged(self, state: SoftmaxState, other: SoftmaxState) -> tuple[SoftmaxState, jax.Array]:
+        """The state over the keys of both, and the factor by which that changes the first one's weights."""
+        row_max = lax.stop_gradient(jnp.maximum(state.row_max, other.row_max))
+        rescale = self.weights(lax.stop_gradient(state.row_max), row_max)
+        row_sum = state.row_sum * rescale + other.row_sum * self.weights(other.row_max, row_max)
+        return SoftmaxState(row_max, row_sum), rescale
 
     def statistics(self, state: SoftmaxState, delta: Float[Array, "batch heads queries"] | None) -> Statistics:
         if self.is_biased:
@@ -206,3 +223,4 @@ class Options:
     band: Band
     logits: Logits
     sequence_axis: SequenceAxis | None = None
+    returns_max_logit: bool = False

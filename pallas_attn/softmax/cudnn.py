@@ -7,12 +7,12 @@ import jax
 
 from pallas_attn.core.autodiff import with_named_residuals
 from pallas_attn.core.refusals import Refusal, Unavailable, Unsupported
-from pallas_attn.softmax.algebra import Inputs, Options
+from pallas_attn.softmax.algebra import Inputs, Options, Outputs
 from pallas_attn.softmax.mask import Band, Layout
 
 
-def run(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Array, None]:
-    return _attend(inputs.q, inputs.k, inputs.v, band=options.band, scale=options.logits.scale), None
+def run(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
+    return Outputs(_attend(inputs.q, inputs.k, inputs.v, band=options.band, scale=options.logits.scale), lse=None)
 
 
 @functools.partial(jax.jit, static_argnames=("band", "scale"))

@@ -1,10 +1,12 @@
-"""The forward pass for few queries: split-K, as in Flash-Decoding.
+"""The forward pass for few queries on many keys: split-K, as in Flash-Decoding.
 
-Its cost is reading the cache, so the cache is read once and by all SMs. The query heads of a group are *folded* into
-the rows of one tile, where they share each load of their keys. The visible keys are divided evenly among *splits*,
-which the ordinary forward kernel computes in parallel. A second kernel merges their results.
+Such a call has too few tiles of queries to fill the GPU. So each row's visible keys are divided among *splits*, which
+the ordinary forward kernel computes in parallel, and a second kernel merges their results. Rows of different lengths
+get splits in proportion to those lengths. The order of every sum follows from the inputs alone.
 
-A short cache is read in the time of a few launches, which is why the merge is a kernel: XLA would take up to four.
+In decoding the cost is reading the cache. So the query heads of a group are also *folded* into the rows of one tile,
+where they share each load of their keys. A short cache is read in the time of a few launches, which is why the merge
+is a kernel: XLA would take up to four.
 """
 
 import dataclasses
@@ -15,15 +17,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.core.arrays import ceil_div, chunked, unravel
-from pallas_attn.gpu.refs import Ref
+from pallas_attn.core.arrays import ceil_div, chunked, keep, unravel
+from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import Logits, SoftmaxState, in_float32
-from pallas_attn.softmax.mask import Band, KeyTileRange, Mask, VisibleRange, is_valid_length, tile_ranges
+from pallas_attn.softmax.mask import Band, KeyTileRange, Mask, VisibleRange, is_valid_length
+from pallas_attn.softmax.ragged import running_sum
 from pallas_attn.softmax.work import ForwardResults, Side, TileCoords, Work
 
 MOST_ROWS = 64
 _SMALLEST_SPLIT = 64 * 256  # keys times their dim: one of Mosaic's tiles
-_LONG_WAVE = 8  # a wave of blocks is long if each block streams at least this many such tiles
+_LONG_SPLIT = 16  # of those tiles. Up to this length, uneven rows lose less time than a table of splits would take.
+_WAVES = 2  # of blocks, if the rows may differ in length
+_PREFILL_TILE = 128  # about how many queries a block takes, if they are not folded
+_PREFILL_OVERHEAD = 768  # such a block's start, stores and merge take as long as streaming this many keys
+_MOST_PREFILL_SPLITS = 16
+_KEY_UNIT = 64  # lengths are summed in this unit, which keeps their total within int32
+
+
+# How many splits each row gets
 
 
 def has_few_rows(q: jax.Array, k: jax.Array) -> bool:
@@ -31,31 +42,177 @@ def has_few_rows(q: jax.Array, k: jax.Array) -> bool:
     return q.shape[1] == 1 or q.shape[1] * (q.shape[2] // k.shape[2]) <= MOST_ROWS
 
 
-def count_splits(keys_shape: tuple[int, ...], band: Band, blocks: int) -> int:
-    """Enough splits for the blocks that fill the GPU.
+def _most_visible(keys: int, band: Band, queries: int) -> int:
+    return min(keys, band.extent(queries) or keys)
 
-    A batch of long rows gets twice as many, as the rows may differ in length. Short rows would lose more by a second
-    wave of blocks than they could gain.
-    """
+
+def count_splits(keys_shape: tuple[int, ...], band: Band, blocks: int) -> int:
+    """Enough splits of each row for the blocks that fill the GPU, in decoding."""
     batch, keys, key_heads, key_dim = keys_shape
-    if band.left is not None and band.right is not None:
-        keys = min(keys, band.left + band.right + MOST_ROWS)
-    most = keys * max(key_dim, 64) // _SMALLEST_SPLIT
-    is_long = most * batch * key_heads >= _LONG_WAVE * blocks
-    waves = 2 if batch > 1 and is_long else 1
-    return max(1, min(waves * blocks // (batch * key_heads), most))
+    most = _most_visible(keys, band, MOST_ROWS) * max(key_dim, 64) // _SMALLEST_SPLIT
+    return max(1, min(blocks // (batch * key_heads), most))
+
+
+def _count_prefill_splits(blocks: int, keys: int, cores: int) -> int:
+    """The number for which the waves of blocks end soonest. Splitting must save a tenth of the time."""
+
+    def time(splits: int) -> float:
+        return ceil_div(blocks * splits, cores) * (keys / splits + _PREFILL_OVERHEAD)
+
+    best = min(range(1, _MOST_PREFILL_SPLITS + 1), key=time)
+    return best if time(best) < 0.9 * time(1) else 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """The splits of all rows, numbered row by row. Without the two tables, every row has equally many."""
+
+    most: int = dataclasses.field(metadata={"static": True})
+    rows: int = dataclasses.field(metadata={"static": True})
+    stops: Ref = None  # [rows]: the number after each row's last split
+    row_of: Ref = None  # [most]
+
+    @staticmethod
+    def even(rows: int, each: int) -> "Splits":
+        return Splits(rows * each, rows)
+
+    @staticmethod
+    def by_length(lengths: jax.Array, extra: int, shortest: int, is_wanted: jax.Array | None) -> "Splits":
+        """One split for each row, and one more wherever the running sum of the lengths passes a multiple of a step.
+
+        The step is the total over `extra`, or `shortest` if that is more. No split is then longer than it.
+        """
+        rows = len(lengths)
+        ones = jnp.ones_like(lengths) if is_wanted is None else is_wanted.astype(jnp.int32)
+        counts, ends = running_sum(jnp.stack([ones, ones * ceil_div(lengths, _KEY_UNIT)]))
+        step = jnp.maximum(ends[-1] // (extra + 1) + 1, ceil_div(shortest, _KEY_UNIT))
+        stops = counts + lax.div(ends, step)
+        split = jnp.arange(rows + extra, dtype=jnp.int32)
+        return Splits(rows + extra, rows, stops, (stops[None, :-1] <= split[:, None]).sum(1, dtype=jnp.int32))
+
+    @property
+    def is_even(self) -> bool:
+        return self.stops is None
+
+    @property
+    def count(self) -> Index:
+        return self.most if self.stops is None else self.stops[self.rows - 1]
+
+    def row_at(self, split: jax.Array) -> jax.Array:
+        return lax.div(split, self.most // self.rows) if self.stops is None else self.row_of[split]
+
+    def of_row(self, row: jax.Array) -> tuple[jax.Array, Index]:
+        """The row's first split, and how many it has."""
+        if self.stops is None:
+            each = self.most // self.rows
+            return row * each, each
+        first = jnp.where(row > 0, self.stops[jnp.maximum(row - 1, 0)], 0)
+        return first, self.stops[row] - first
+
+
+def _visible_keys(mask: Mask) -> jax.Array | None:
+    """How many keys lie between each row's first and last visible one. None if that is the same for all rows."""
+    if mask.layout.key_range is not None:
+        start, stop, *_ = mask.from_queries()
+        last = keep(start < stop, stop, 0).max(1)
+        return last - jnp.where(start < stop, start, last[:, None]).min(1)
+    lengths = mask.layout.kv_lengths
+    return None if lengths is None else jnp.clip(lengths, 0, min(mask.keys, mask.extent or mask.keys))
+
+
+def decoding_splits(work: Work, mask: Mask, blocks: int, is_wanted: jax.Array | None = None) -> Splits:
+    """`blocks` fill the GPU. A row that is not wanted may get no split."""
+    _, keys, key_heads, key_dim = work.keys_shape
+    each = count_splits(work.keys_shape, mask.band, blocks)
+    smallest = _SMALLEST_SPLIT // max(key_dim, 64)
+    is_long = min(keys, mask.extent or keys) > each * smallest * _LONG_SPLIT
+    if mask.batch == 1 or not is_long or (lengths := _visible_keys(mask)) is None:
+        return Splits.even(mask.batch, each)
+    share = ceil_div(blocks, key_heads)
+    return Splits.by_length(lengths, max(_WAVES * share - mask.batch, share), 4 * smallest, is_wanted)
+
+
+def prefill_splits(work: Work, mask: Mask, cores: int) -> Splits | None:
+    """None if the tiles of queries alone share the work well."""
+    batch, queries, heads, _ = work.q.shape
+    keys = _most_visible(mask.keys, mask.band, queries)
+    if keys < 4 * max(queries, _PREFILL_OVERHEAD):
+        return None
+    of_row = heads * ceil_div(queries, _PREFILL_TILE)
+    if batch > 1 and of_row < cores and (lengths := _visible_keys(mask)) is not None:
+        return Splits.by_length(lengths, ceil_div(_WAVES * cores, of_row), 4 * _PREFILL_OVERHEAD, None)
+    each = _count_prefill_splits(batch * of_row, keys, cores)
+    return Splits.even(batch, each) if each > 1 else None
+
+
+# The forward kernel's arguments
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _SplitWork(Work):
-    """The forward kernel's arguments in split-K.
+    """The results have a row for each split, in place of one for each row of the batch."""
 
-    q is folded to [batch * key_heads, group * queries, 1, K], and the results repeat that first axis for each split.
-    All the queries of a row of the batch share one tile range.
+    splits: Splits
+
+    @property
+    def logits_shape(self) -> tuple[int, int, int, int]:
+        _, *others = super().logits_shape
+        return self.splits.most, *others  # type: ignore[return-value]
+
+    @property
+    def has_static_ranges(self) -> bool:
+        return False  # the splits already fill the GPU evenly
+
+    def _blocks_of_split(self, resident_tile: int) -> tuple[int, int]:
+        """The heads, and the tiles of each."""
+        return self.q.shape[2], ceil_div(self.resident_tokens, resident_tile)
+
+    def blocks(self, resident_tile: int) -> int:
+        if self.is_ragged:
+            return self.splits.most * super().blocks(resident_tile)
+        heads, tiles = self._blocks_of_split(resident_tile)
+        return self.splits.most * heads * tiles
+
+    def busy_blocks(self, resident_tile: int) -> Index:
+        if self.is_ragged:
+            return self.splits.most * super().busy_blocks(resident_tile)
+        heads, tiles = self._blocks_of_split(resident_tile)
+        return self.splits.count * (heads * tiles)
+
+    def coords_of(self, block: jax.Array, resident_tile: int) -> TileCoords:
+        """Consecutive blocks take the same keys, of one head or of consecutive ones, which are adjacent in memory."""
+        if self.is_ragged:
+            split = lax.rem(block, self.splits.most)
+            coords = super().coords_of(lax.div(block, self.splits.most), resident_tile)
+        else:
+            split, head, tile = unravel(block, self.splits.most, *self._blocks_of_split(resident_tile))
+            coords = TileCoords.of(self.splits.row_at(split), head, tile)
+        first, count = self.splits.of_row(coords.row)
+        return coords._replace(result_at=(split, coords.head), split=split - first, splits=count)
+
+    def tile_range_at(self, coords: TileCoords, resident_tile: int, streamed_tile: int) -> KeyTileRange:
+        """The split's share of the tiles. An empty range is all zeros."""
+        whole = super().tile_range_at(coords, resident_tile, streamed_tile)
+        size = lax.div(whole.stop - whole.start + (coords.splits - 1), coords.splits)
+        first = whole.start + size * coords.split
+        edges = (jnp.where(first < whole.stop, jnp.clip(edge, first, first + size), 0) for edge in whole)
+        return KeyTileRange(*edges)
+
+    def _with_order(self) -> "_SplitWork":
+        return super()._with_order() if self.is_ragged else self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _FoldedWork(_SplitWork):
+    """q is [batch * key_heads, group * queries, 1, K], and the results have `key_heads` such rows for each split.
+
+    All the queries of a key head share one tile range.
     """
 
-    splits: int = dataclasses.field(metadata={"static": True})
+    query_rows: Ref = None  # [batch]: which row of q each row takes, if not its own
 
     @property
     def queries(self) -> int:
@@ -67,31 +224,25 @@ class _SplitWork(Work):
 
     @property
     def logits_shape(self) -> tuple[int, int, int, int]:
-        return self.splits * self.q.shape[0], 1, self.resident_tokens, self.keys_shape[1]
+        _, keys, key_heads, _ = self.keys_shape
+        return self.splits.most * key_heads, 1, self.resident_tokens, keys
 
-    def blocks(self, resident_tile: int) -> int:
-        return self.splits * super().blocks(resident_tile)
+    def _blocks_of_split(self, resident_tile: int) -> tuple[int, int]:
+        return self.k.shape[2], ceil_div(self.resident_tokens, resident_tile)
 
     def coords_of(self, block: jax.Array, resident_tile: int) -> TileCoords:
-        """Consecutive blocks take the same keys of consecutive heads, which are adjacent in memory."""
-        batch, _, key_heads, _ = self.keys_shape
-        tiles = ceil_div(self.resident_tokens, resident_tile)
-        split, row, head, tile = unravel(block, self.splits, batch, key_heads, tiles)
-        folded = row * key_heads + head
+        coords = super().coords_of(block, resident_tile)
+        split, head = coords.result_at
+        key_heads = self.k.shape[2]
+        row = coords.row if self.query_rows is None else jnp.maximum(self.query_rows[coords.row], 0)
         zero = 0 * row  # the interpreter's masked accesses take no Python int
-        return TileCoords(row, head, tile, (folded, zero), (split * (batch * key_heads) + folded, zero), split)
-
-    @property
-    def has_static_ranges(self) -> bool:
-        return False  # the splits already fill the GPU evenly
+        return coords._replace(resident_at=(row * key_heads + head, zero), result_at=(split * key_heads + head, zero))
 
     def tile_range_at(self, coords: TileCoords, resident_tile: int, streamed_tile: int) -> KeyTileRange:
-        """The split's share of the row's tiles. An empty range is all zeros."""
-        whole = super().tile_range_at(coords._replace(tile=0 * coords.tile), self.queries, streamed_tile)
-        size = lax.div(whole.stop - whole.start + (self.splits - 1), self.splits)
-        first = whole.start + size * coords.split
-        edges = (jnp.where(first < whole.stop, jnp.clip(edge, first, first + size), 0) for edge in whole)
-        return KeyTileRange(*edges)
+        return super().tile_range_at(coords._replace(tile=0 * coords.tile), self.queries, streamed_tile)
+
+    def streamed_tile_at(self, coords: TileCoords, position: jax.Array) -> jax.Array:
+        return super().streamed_tile_at(coords._replace(tile=0 * coords.tile), position)
 
     def visible_at(
         self, coords: TileCoords, read: Callable[[Ref], jax.Array], indices: Callable[[], jax.Array]
@@ -103,62 +254,26 @@ class _SplitWork(Work):
         start, stop = self.geometry.range_of(lax.rem(rows, self.queries), self.length_at(coords), is_real)
         return VisibleRange(start, stop, None, None)
 
-    def in_tiles(self, resident_tile: int, streamed_tile: int) -> "_SplitWork":
+    def in_tiles(self, resident_tile: int, streamed_tile: int) -> "_FoldedWork":
         if self.visible is None:
             return self
-        visible = self.visible.repeated(self.resident_tokens // self.queries).padded(resident_tile, streamed_tile)
-        table = tile_ranges(self.visible, self.queries, streamed_tile, self.geometry.extent)
-        return dataclasses.replace(self, visible=visible, tile_ranges=table)
+        work = self._with_tile_tables(self.resident_tokens, streamed_tile)
+        assert work.visible is not None
+        visible = work.visible.repeated(self.resident_tokens // self.queries).padded(resident_tile, streamed_tile)
+        return dataclasses.replace(work, visible=visible)
 
 
-class MergeCoords(NamedTuple):
-    """What one block of the merge computes: a strip of the value columns of one query of one head."""
-
-    row: jax.Array
-    query: jax.Array
-    head: jax.Array
-    strip: jax.Array
-    folded_at: tuple[jax.Array, jax.Array, jax.Array]  # the query's index in a split's results
+def _fields_of(work: Work) -> dict[str, Ref]:
+    return {field.name: getattr(work, field.name) for field in dataclasses.fields(work)}
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SplitResults:
-    """Each split's output and softmax state, and what else the kernel that merges them reads."""
-
-    outs: Ref  # [splits, batch, key_heads, group * queries, V]
-    states: SoftmaxState  # the same without V, and padded to whole tiles of queries
-    sinks: Ref
-    kv_lengths: Ref
-    queries: int = dataclasses.field(metadata={"static": True})
-    keys: int = dataclasses.field(metadata={"static": True})
-
-    def blocks(self, strip: int) -> int:
-        _, batch, key_heads, rows, value_dim = self.outs.shape
-        return batch * key_heads * rows * ceil_div(value_dim, strip)
-
-    def coords_of(self, block: jax.Array, strip: int) -> MergeCoords:
-        _, batch, key_heads, rows, value_dim = self.outs.shape
-        row, key_head, folded, index = unravel(block, batch, key_heads, rows, ceil_div(value_dim, strip))
-        head = key_head * (rows // self.queries) + lax.div(folded, self.queries)
-        return MergeCoords(row, lax.rem(folded, self.queries), head, index, (row, key_head, folded))
-
-    def initial_state(self, coords: MergeCoords, logits: Logits) -> SoftmaxState:
-        sink = jnp.float32(-jnp.inf) if self.sinks is None else self.sinks[coords.head]
-        is_valid = None if self.kv_lengths is None else is_valid_length(self.kv_lengths[coords.row], self.keys)
-        return logits.state_of_sinks(sink, is_valid)
-
-    def results(self) -> tuple[Ref, SoftmaxState]:
-        _, batch, key_heads, rows, value_dim = self.outs.shape
-        heads = key_heads * rows // self.queries
-        vectors = jax.ShapeDtypeStruct((batch, heads, self.queries), jnp.float32)
-        out = jax.ShapeDtypeStruct((batch, self.queries, heads, value_dim), self.outs.dtype)
-        return out, SoftmaxState(vectors, vectors)
+def split_work(work: Work, splits: Splits) -> Work:
+    return _SplitWork(**_fields_of(work), splits=splits)
 
 
-def split_work(work: Work, splits: int) -> Work:
-    """The forward kernel's arguments, with each group's heads folded and the keys divided among `splits`."""
-    _, heads, queries, _ = work.logits_shape
+def folded_work(work: Work, splits: Splits, query_rows: jax.Array | None = None) -> Work:
+    """`split_work`, with each group's heads folded."""
+    _, queries, heads, _ = work.q.shape
 
     def fold(array: jax.Array) -> jax.Array:
         """[batch, heads, queries, ...] -> [batch, key_heads, group * queries, ...]"""
@@ -167,35 +282,111 @@ def split_work(work: Work, splits: int) -> Work:
         array = jnp.broadcast_to(array, (len(array), heads, queries, *array.shape[3:]))
         return lax.collapse(chunked(array, work.group, axis=1), 2, 4)
 
-    return _SplitWork(
-        resident=Side(lax.collapse(fold(work.q.swapaxes(1, 2)), 0, 2)[:, :, None]),
-        streamed=work.streamed,
-        geometry=work.geometry,
-        visible=work.visible,
-        streamed_lengths=work.streamed_lengths,
-        real_streamed=work.real_streamed,
-        mask=jax.tree.map(fold, work.mask),
-        bias=jax.tree.map(fold, work.bias),
-        pages=work.pages,
-        saves_remainder=work.saves_remainder,
-        splits=splits,
-    )
+    q = lax.collapse(chunked(work.q.swapaxes(1, 2), work.group, axis=1), 2, 4)
+    mask, bias = jax.tree.map(fold, (work.mask, work.bias))
+    work = dataclasses.replace(work, resident=Side(lax.collapse(q, 0, 2)[:, :, None]), mask=mask, bias=bias)
+    return _FoldedWork(**_fields_of(work), splits=splits, query_rows=query_rows)
 
 
-def split_results(
-    work: Work, splits: int, results: ForwardResults, mask: Mask, sinks: jax.Array | None
-) -> SplitResults:
-    """The merge kernel's arguments, from the forward kernel's results on `split_work(work, splits)`."""
-    batch, _, queries, _ = work.logits_shape
+# The merge kernel's arguments
+
+
+class MergeCoords(NamedTuple):
+    """What one block of the merge computes: a strip of the value columns of one query of one head."""
+
+    row: jax.Array  # the place in the merged results
+    query: jax.Array
+    head: jax.Array
+    strip: jax.Array
+    first_split: jax.Array
+    splits: Index
+    is_wanted: jax.Array | bool  # if not, the block must store nothing
+    source: tuple[jax.Array, jax.Array]  # the row and the query of the call that was split
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitResults:
+    """Each split's output and softmax state, and what else the kernel that merges them reads."""
+
+    # In the single tokens' merge: the results of the other sequences, which the kernel updates in place.
+    into: tuple[Ref, SoftmaxState] | None = None
+    query_rows: Ref = None  # [batch], beside `into`: each row's token there, or -1
+    outs: Ref  # [splits, queries, heads, V], or if folded [splits, key_heads, group * queries, V]
+    states: SoftmaxState  # [splits, heads, queries] or [splits, key_heads, group * queries], padded to whole tiles
+    splits: Splits
+    sinks: Ref
+    kv_lengths: Ref  # [batch, #queries]. Only their validity counts.
+    queries: int = dataclasses.field(metadata={"static": True})
+    keys: int = dataclasses.field(metadata={"static": True})
+    is_folded: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def _heads(self) -> int:
+        return self.outs.shape[1] * self.outs.shape[2] // self.queries
+
+    def blocks(self, strip: int) -> int:
+        return self.splits.rows * self.queries * self._heads * ceil_div(self.outs.shape[3], strip)
+
+    def coords_of(self, block: jax.Array, strip: int) -> MergeCoords:
+        strips = ceil_div(self.outs.shape[3], strip)
+        row, query, head, index = unravel(block, self.splits.rows, self.queries, self._heads, strips)
+        coords = MergeCoords(row, query, head, index, *self.splits.of_row(row), True, source=(row, query))
+        if self.query_rows is None:
+            return coords
+        token = self.query_rows[row]
+        return coords._replace(row=0 * row, query=jnp.maximum(token, 0), is_wanted=token >= 0)
+
+    def state_at(self, coords: MergeCoords, split: Ref) -> tuple[Ref, jax.Array, jax.Array]:
+        """The query's index in `states`, for a split or a slice of them. `split` counts from the first of all rows."""
+        _, query = coords.source
+        if not self.is_folded:
+            return split, coords.head, query
+        group = self._heads // self.outs.shape[1]
+        return split, lax.div(coords.head, group), lax.rem(coords.head, group) * self.queries + query
+
+    def out_at(self, coords: MergeCoords, split: Ref) -> tuple[Ref, jax.Array, jax.Array]:
+        """The same in `outs`."""
+        _, head, query = self.state_at(coords, split)
+        return (split, head, query) if self.is_folded else (split, query, head)
+
+    def initial_state(self, coords: MergeCoords, logits: Logits) -> SoftmaxState:
+        sink = jnp.float32(-jnp.inf) if self.sinks is None else self.sinks[coords.head]
+        if self.kv_lengths is None:
+            return logits.state_of_sinks(sink, None)
+        row, query = coords.source
+        length = self.kv_lengths[row, query if self.kv_lengths.shape[1] > 1 else 0]
+        return logits.state_of_sinks(sink, is_valid_length(length, self.keys))
+
+    def results(self) -> tuple[Ref, SoftmaxState]:
+        if self.into is not None:
+            return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), self.into)
+        batch = self.splits.rows
+        vectors = jax.ShapeDtypeStruct((batch, self._heads, self.queries), jnp.float32)
+        out = jax.ShapeDtypeStruct((batch, self.queries, self._heads, self.outs.shape[3]), self.outs.dtype)
+        return out, SoftmaxState(vectors, vectors)
+
+
+def split_results(work: Work, results: ForwardResults, mask: Mask, sinks: jax.Array | None) -> SplitResults:
+    """The merge kernel's arguments, from the forward kernel's results on a `split_work` or a `folded_work`."""
+    assert isinstance(work, _SplitWork)
     outs, remainders, states = results
     if remainders is not None:  # the merge then reads and writes float32
         outs = in_float32(outs, remainders)
-    leading = splits, batch, work.k.shape[2]
+    if is_folded := isinstance(work, _FoldedWork):
+        leading = work.splits.most, work.k.shape[2]
+        outs = outs.reshape(*leading, work.resident_tokens, -1)
+        states = jax.tree.map(lambda vector: vector.reshape(*leading, -1), states)
+    lengths = mask.layout.kv_lengths
+    if mask.is_ragged:
+        lengths = jnp.where(mask.valid_queries, jnp.int32(0), -1)  # type: ignore[arg-type]
     return SplitResults(
-        outs=outs.reshape(*leading, work.group * queries, -1),
-        states=jax.tree.map(lambda vector: vector.reshape(*leading, -1), states),
+        outs=outs,
+        states=states,
+        splits=work.splits,
         sinks=sinks,
-        kv_lengths=mask.layout.kv_lengths,
-        queries=queries,
+        kv_lengths=None if lengths is None else lengths.reshape(mask.batch, -1),
+        queries=mask.queries,
         keys=mask.keys,
+        is_folded=is_folded,
     )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 
 from pallas_attn.core import refusals
 from pallas_attn.core.arrays import shape_of
@@ -14,7 +13,7 @@ from pallas_attn.core.dispatch import EachPass, Implementation, preferring
 from pallas_attn.core.refusals import Refusal, Unavailable, Unsupported
 from pallas_attn.gpu.triton import compilers
 from pallas_attn.softmax import decoding
-from pallas_attn.softmax.algebra import Inputs, Logits, Options
+from pallas_attn.softmax.algebra import Inputs, Logits, Options, Outputs
 from pallas_attn.softmax.mask import Band, Layout
 from pallas_attn.softmax.passes import Kernels
 
@@ -27,13 +26,14 @@ class Call(NamedTuple):
     band: Band
     logits: Logits
     needs_lse: bool
+    needs_max_logit: bool = False
 
 
 class Attention(Protocol):
     """The module of an implementation."""
 
-    def run(self, inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Array, jax.Array | None]:
-        """The output and the lse of one device's arrays, both differentiable.
+    def run(self, inputs: Inputs, layout: Layout, options: Options) -> Outputs:
+        """The results on one device's arrays. The output and the lse are differentiable.
 
         An implementation that declines `needs_lse` gives None for the lse.
         """
@@ -51,6 +51,8 @@ def _unlike_cudnn(call: Call) -> Unsupported | None:
     q, k, v, bias, sinks = call.inputs
     band = call.band
     others = {
+        "cu_seqlens": call.layout.cu_seqlens,
+        "key_range": call.layout.key_range,
         "page_table": call.layout.page_table,
         "kv_lengths": call.layout.kv_lengths,
         "segment_ids": call.layout.segment_ids,
@@ -62,14 +64,16 @@ def _unlike_cudnn(call: Call) -> Unsupported | None:
     for name, value in others.items():
         if value is not None:
             return Unsupported(f"it has no {name} with our meaning")
+    if call.needs_max_logit:
+        return Unsupported("it does not return the largest logit")
     if call.needs_lse:
         return Unsupported("it rounds lse to 16 bits, and gives it no gradient")
     if band.right != 0 and (band.left, band.right) != (None, None):
         return Unsupported("its windows end at the query's own position")
     if band.right == 0 and q.shape[1] != k.shape[1]:
         return Unsupported("its diagonal starts at the top left, so a causal call must have as many keys as queries")
-    if q.dtype == jnp.float32:
-        return Unsupported("it takes bfloat16 and float16, not float32")
+    if k.dtype.itemsize != 2:
+        return Unsupported(f"it takes bfloat16 and float16, not {k.dtype}")
     if q.shape[3] != v.shape[3]:
         return Unsupported("it takes one head dim for keys and values")
     if not 1e-6 <= call.logits.scale <= 1e6:
@@ -95,6 +99,8 @@ def _mosaic_declines(call: Call, backend: Backend) -> Refusal | None:
     _, k, v, bias, _ = call.inputs
     if bias is not None or call.layout.mask is not None:
         return Unsupported("it takes no dense mask or bias")
+    if call.layout.key_range is not None or call.layout.cu_seqlens is not None:
+        return Unsupported("it takes no key_range or cu_seqlens")
     if call.layout.page_table is not None and (k.shape[1] % 8 or k.shape[3] % 8 or v.shape[3] % 8):
         return Unsupported("it reads pools in place only if the page size and the head dims are multiples of 8")
     return refusals.of_mosaic(backend, v.dtype) or refusals.too_wide(k.shape[3], v.shape[3], limit=256)

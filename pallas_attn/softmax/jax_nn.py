@@ -118,7 +118,7 @@ def dot_product_attention(
     tables = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
     request = dispatch.Request(implementation, interpret, precision)
     chosen = dispatch.choose_for_each_pass("dot_product_attention", tables, call, request, inputs)
-    out, lse = api.attend(chosen, band, logits, None, return_residual, inputs, layout)
+    out, lse, _ = api.attend(chosen, band, logits, None, api.Wanted(return_residual), inputs, layout)
 
     def like_query(result: jax.Array) -> jax.Array:
         return result[(0,) * (4 - _as_array(query).ndim)]

@@ -1,12 +1,16 @@
 """Which keys each query sees, for every implementation.
 
 A kernel keeps a tile of one side's tokens resident, and streams the other side's past it (see `work.py`). Causality,
-windows and lengths restrict each resident token to one range of streamed tokens, and packing further to those with its
-own segment id. That is a `VisibleRange`. From it follows each resident tile's `KeyTileRange`: the streamed tiles to
-visit. Kernels read only these two, and know nothing of the options that made them.
+windows, lengths and `key_range` restrict each resident token to one range of streamed tokens, and packing further to
+those with its own segment id. That is a `VisibleRange`. From it follows each resident tile's `KeyTileRange`: the
+streamed tiles to visit (see `tiles.py`). Kernels read only these two, and know nothing of the options that made them.
+
+A *sequence* is a row of the batch. In a ragged batch it is a run of the one row's queries, and its keys are either the
+same run of k or, if the call has `kv_lengths`, a cache of its own.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,12 +19,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from pallas_attn.core.arrays import ceil_div, chunked, keep, power_of_two, resize, round_up
-from pallas_attn.gpu.refs import Ref
+from pallas_attn.core.arrays import keep, resize, round_up
+from pallas_attn.core.sequences import Sequences, are_sound
+from pallas_attn.gpu.refs import Index, Ref
 
 _ENDLESS = 2**30  # further than any sequence reaches, yet safe to add in int32
-_HASH_TABLES = 4  # see `_look_up_ids`
-_MOST_COMPARED = 16  # up to this many resident ids, comparing each with every streamed id is faster than hashing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,13 @@ class SegmentIds(NamedTuple):
     keys: Int[Array, "batch keys"]
 
 
+class KeyRange(NamedTuple):
+    """Each query sees only the keys in [start, stop)."""
+
+    start: Int[Array, "batch queries"]
+    stop: Int[Array, "batch queries"]
+
+
 class Layout(NamedTuple):
     """The traced part of a mask. A field is None where it would hide nothing."""
 
@@ -51,6 +61,8 @@ class Layout(NamedTuple):
     # Where the first query stands, if these queries and keys are parts of a longer sequence.
     first_position: Int[Array, ""] | None = None
     page_table: Int[Array, "batch pages"] | None = None  # if k and v are pools: see `paging.py`
+    key_range: KeyRange | None = None
+    cu_seqlens: Int[Array, " sequences+1"] | None = None  # lengths and pages then have a row for each sequence
 
 
 class VisibleRange(NamedTuple):
@@ -60,15 +72,15 @@ class VisibleRange(NamedTuple):
     stop: Ref  # equal to start for padding
     resident_ids: Ref  # the two are None without packing
     streamed_ids: Ref
+    # The queries that see a key under `key_range` need not be consecutive. So with the keys resident, the streamed
+    # queries bring their own ranges. In any other call these two are None.
+    streamed_start: Ref = None
+    streamed_stop: Ref = None
 
     def map(self, resident: Callable[[Ref], Ref], streamed: Callable[[Ref], Ref] | None = None) -> "VisibleRange":
-        """Applies one function to the resident tokens' fields, and the other, if given, to the streamed ids."""
-        start = resident(self.start)
-        stop = resident(self.stop)
-        if self.resident_ids is None:
-            return VisibleRange(start, stop, None, None)
-        resident_ids = resident(self.resident_ids)
-        return VisibleRange(start, stop, resident_ids, streamed(self.streamed_ids) if streamed else self.streamed_ids)
+        """Applies one function to the resident tokens' fields, and the other, if given, to the streamed tokens'."""
+        functions = [resident] * 3 + [streamed] * 3
+        return VisibleRange(*(x if x is None or f is None else f(x) for f, x in zip(functions, self, strict=True)))
 
     def repeated(self, times: int) -> "VisibleRange":
         return self.map(lambda vector: jnp.tile(vector, (1, times)))
@@ -80,10 +92,22 @@ class VisibleRange(NamedTuple):
             streamed=lambda vector: resize(vector, {1: round_up(vector.shape[1], streamed_tile)}),
         )
 
-    def contains(self, streamed: Int[Array, "..."]) -> Bool[Array, "..."]:
-        """The mask of a tile, given its streamed tokens' indices. The fields must broadcast with those."""
+    def contains(self, streamed: Int[Array, "..."], resident: Int[Array, "..."] | None = None) -> Bool[Array, "..."]:
+        """The mask of a tile, given its tokens' indices, with which the fields must broadcast.
+
+        The resident indices are needed only beside `streamed_start`.
+        """
         inside = (streamed >= self.start) & (streamed < self.stop)
+        if self.streamed_start is not None:
+            inside &= (resident >= self.streamed_start) & (resident < self.streamed_stop)
         return inside if self.resident_ids is None else inside & (self.resident_ids == self.streamed_ids)
+
+
+class Spans(NamedTuple):
+    """A run of tokens for each sequence."""
+
+    start: Int[Array, " sequences"]
+    stop: Int[Array, " sequences"]
 
 
 class Mask:
@@ -101,34 +125,116 @@ class Mask:
         return Mask(band, layout, q.shape[0], q.shape[1], count_keys(k, layout.page_table))
 
     @property
-    def valid_rows(self) -> Bool[Array, " batch"] | None:
-        """False where a length lies outside the cache. Such a row of the batch gives NaN."""
-        lengths = self.layout.kv_lengths
-        return None if lengths is None else is_valid_length(lengths, self.keys)
+    def is_ragged(self) -> bool:
+        return self.layout.cu_seqlens is not None
+
+    @property
+    def keys_are_ragged(self) -> bool:
+        """Whether the sequences' keys lie end to end in one row, as their queries do."""
+        return self.is_ragged and self.layout.kv_lengths is None
 
     @property
     def needs_tables(self) -> bool:
-        """Whether kernels need more than a `Geometry` and the lengths."""
-        return self.layout.segment_ids is not None or self.layout.first_position is not None
+        """Whether kernels need more than a `Geometry`, the lengths and the sequences' boundaries."""
+        layout = self.layout
+        return any(x is not None for x in (layout.segment_ids, layout.first_position, layout.key_range, layout.mask))
+
+    # The sequences
+
+    @functools.cached_property
+    def _is_sound(self) -> Bool[Array, ""]:
+        assert self.layout.cu_seqlens is not None
+        return are_sound(self.layout.cu_seqlens, self.queries)
+
+    @functools.cached_property
+    def query_spans(self) -> Spans:
+        """In a ragged batch. If its boundaries are not sound, the first sequence gets all tokens, and is not valid."""
+        assert self.layout.cu_seqlens is not None
+        stop = keep(self._is_sound, self.layout.cu_seqlens[1:], self.queries)
+        return Spans(jnp.pad(stop[:-1], (1, 0)), stop)
+
+    @functools.cached_property
+    def sequence_of_queries(self) -> Int[Array, "1 queries"]:
+        """In a ragged batch. Padding counts as one more sequence."""
+        boundaries = jnp.pad(self.query_spans.stop, 1, constant_values=(0, self.queries))
+        return Sequences.of(boundaries, self.queries).numbers[None]
+
+    def _for_queries(self, of_sequences: jax.Array) -> jax.Array:
+        """From an entry for each sequence to [batch, #queries]."""
+        if not self.is_ragged:
+            return of_sequences[:, None]
+        return of_sequences.at[self.sequence_of_queries].get(mode="clip", wrap_negative_indices=False)
+
+    @property
+    def valid_rows(self) -> Bool[Array, " sequences"] | None:
+        """False where a length lies outside the cache, or the boundaries are not sound. Such a sequence gives NaN."""
+        lengths = self.layout.kv_lengths
+        is_valid = None if lengths is None else is_valid_length(lengths, self.keys)
+        if not self.is_ragged:
+            return is_valid
+        is_sound = jnp.broadcast_to(self._is_sound, self.query_spans.stop.shape)
+        return is_sound if is_valid is None else is_sound & is_valid
+
+    @property
+    def valid_queries(self) -> Bool[Array, "#batch #queries"] | None:
+        """`valid_rows`, for each query."""
+        if (is_valid := self.valid_rows) is None:
+            return None
+        return self._for_queries(jnp.append(is_valid, True) if self.is_ragged else is_valid)
+
+    @functools.cached_property
+    def key_spans(self) -> Spans:
+        """The keys that each sequence may read. With pages, those before all that its queries see may be freed."""
+        if self.keys_are_ragged:
+            return self.query_spans
+        stop = self._lengths
+        start = jnp.zeros_like(stop)
+        if self.layout.page_table is None:
+            return Spans(start, stop)
+        if self.band.left is not None:
+            queries = self.query_spans.stop - self.query_spans.start if self.is_ragged else self.queries
+            start = jnp.maximum(stop - queries - min(self.band.left, self.keys), 0)
+        if (key_range := self.layout.key_range) is not None:
+            starts = keep(key_range.start < key_range.stop, key_range.start, _ENDLESS)
+            if self.is_ragged:
+                is_own = self.sequence_of_queries == _count(len(stop)).T
+                starts = jnp.where(is_own, starts, _ENDLESS)
+            start = jnp.clip(starts.min(1), start, stop)
+        return Spans(start, stop)
+
+    @property
+    def _lengths(self) -> Int[Array, " sequences"]:
+        if self.layout.kv_lengths is None:
+            return jnp.full(self.batch, self.keys, jnp.int32)
+        lengths = jnp.clip(self.layout.kv_lengths, 0, self.keys)
+        return keep(self.query_spans.start < self.query_spans.stop, lengths, 0) if self.is_ragged else lengths
+
+    # The tokens
 
     @property
     def real_queries(self) -> Bool[Array, "batch queries"] | None:
         ids = self.layout.segment_ids
-        return None if ids is None else ids.queries != 0
+        if not self.is_ragged:
+            return None if ids is None else ids.queries != 0
+        inside = _count(self.queries) < self.query_spans.stop[-1]
+        return inside if ids is None else inside & (ids.queries != 0)
 
     @property
-    def real_keys(self) -> Bool[Array, "batch keys"] | None:
-        """False for padding, past the row's length and before its `reach`. There k and v may hold anything."""
+    def real_keys(self) -> Bool[Array, "rows keys"] | None:
+        """False for padding, and outside `key_spans`. There k and v may hold anything."""
         ids = self.layout.segment_ids
-        if self.layout.kv_lengths is None and ids is None:
+        if self.keys_are_ragged:
+            inside = _count(self.keys) < self.query_spans.stop[-1]
+        elif self.layout.kv_lengths is None and ids is None:
             return None
-        inside = self.overlaps_reach(_count(self.keys), _count(self.keys) + 1)
+        else:
+            inside = self.overlaps_reach(_count(self.keys), _count(self.keys) + 1)
         return inside if ids is None else inside & (ids.keys != 0)
 
     @property
     def reach(self) -> int | None:
         """With pages and a window, how many of a row's last keys its queries see. Earlier pages may have been freed."""
-        if self.layout.page_table is None or self.band.left is None:
+        if self.layout.page_table is None or self.band.left is None or self.is_ragged:
             return None
         return min(self.band.left + self.queries, self.keys)
 
@@ -138,36 +244,40 @@ class Mask:
         ends_at_last_key = not self.band.top_left and self.layout.first_position is None
         return (dataclasses.replace(self.band, right=0) if ends_at_last_key else self.band).extent(self.queries)
 
-    def overlaps_reach(self, starts: Int[Array, "1 runs"], stops: Int[Array, "1 runs"]) -> Bool[Array, "batch runs"]:
-        """Whether each run of keys has one that lies below the row's length, and within `reach` of it."""
-        inside = starts < self._lengths
-        return inside if self.reach is None else inside & (stops > self._lengths - self.reach)
+    def overlaps_reach(self, starts: Int[Array, "1 runs"], stops: Int[Array, "1 runs"]) -> Bool[Array, "rows runs"]:
+        """Whether each run of keys has one that its sequence may read."""
+        first, length = (edge[:, None] for edge in self.key_spans)
+        return (starts < length) & (stops > first) & (first < length)
 
     @property
-    def _lengths(self) -> Int[Array, "batch 1"]:
-        if self.layout.kv_lengths is None:
-            return jnp.full((self.batch, 1), self.keys, jnp.int32)
-        return jnp.clip(self.layout.kv_lengths, 0, self.keys)[:, None]
-
-    @property
-    def _first_position(self) -> Int[Array, "batch 1"]:
+    def _first_position(self) -> Int[Array, " sequences"]:
+        """Where the row's query 0 stands among each sequence's keys."""
+        lengths = self.key_spans.stop
         if self.layout.first_position is not None:
-            return jnp.full((self.batch, 1), self.layout.first_position)
-        return jnp.zeros_like(self._lengths) if self.band.top_left else self._lengths - self.queries
+            return jnp.full(self.batch, self.layout.first_position)
+        if self.is_ragged:
+            return lengths - self.query_spans.stop
+        return jnp.zeros_like(lengths) if self.band.top_left else lengths - self.queries
 
     def from_queries(self) -> VisibleRange:
         """The keys that each query sees."""
-        position = _count(self.queries) + self._first_position
-        start, stop = range_around(position, self.band.left, self.band.right, self._lengths, self.real_queries)
+        position = _count(self.queries) + self._for_queries(self._first_position)
+        first, length = map(self._for_queries, self.key_spans)
+        start, stop = range_around(position, self.band.left, self.band.right, first, length, self.real_queries)
+        if (key_range := self.layout.key_range) is not None:
+            start, stop = (jnp.clip(edge, start, stop) for edge in (key_range.start, jnp.maximum(*key_range)))
         query_ids, key_ids = self.layout.segment_ids or (None, None)
         return VisibleRange(start, stop, query_ids, key_ids)
 
     def from_keys(self) -> VisibleRange:
         """The queries that see each key."""
-        facing_query = _count(self.keys) - self._first_position
-        start, stop = range_around(facing_query, self.band.right, self.band.left, self.queries, self.real_keys)
+        for_keys = self._for_queries if self.keys_are_ragged else lambda of_sequences: of_sequences[:, None]
+        facing_query = _count(self.keys) - for_keys(self._first_position)
+        first, end = map(for_keys, self.query_spans) if self.is_ragged else (0, self.queries)
+        start, stop = range_around(facing_query, self.band.right, self.band.left, first, end, self.real_keys)
         query_ids, key_ids = self.layout.segment_ids or (None, None)
-        return VisibleRange(start, stop, key_ids, query_ids)
+        of_queries = (jnp.clip(edge, 0, self.keys) for edge in self.layout.key_range or ())
+        return VisibleRange(start, stop, key_ids, query_ids, *of_queries)
 
 
 def count_keys(k: Ref, page_table: Ref) -> int:
@@ -188,13 +298,14 @@ def range_around(
     centre: Int[Array, "*tokens"],
     before: int | None,
     after: int | None,
-    end: jax.Array | int,
+    first: Index,
+    end: Index,
     real: Bool[Array, "*tokens"] | None = None,
 ) -> tuple[Int[Array, "*tokens"], Int[Array, "*tokens"]]:
-    """The start and the stop of the tokens from `before` to `after` around each centre, up to `end`."""
+    """The start and the stop of the tokens from `before` to `after` around each centre, within [first, end)."""
     before, after = (_ENDLESS if side is None else min(side, _ENDLESS) for side in (before, after))
-    start = jnp.clip(centre - before, 0, end)
-    stop = jnp.clip(centre + after + 1, 0, end)
+    start = jnp.clip(centre - before, first, end)
+    stop = jnp.clip(centre + after + 1, first, end)
     return start, stop if real is None else jnp.where(real, stop, start)
 
 
@@ -215,8 +326,8 @@ class KeyTileRange(NamedTuple):
 class Geometry:
     """The static part of a mask, from the resident side.
 
-    Unless documents are packed or parts pass round a ring, a kernel needs only this and its row's length to find what
-    is visible. That saves the launches which would write its ranges as tables.
+    Unless the call `needs_tables`, a kernel needs only this and its row's length to find what is visible. That saves
+    the launches which would write its ranges as tables.
     """
 
     band: Band
@@ -236,7 +347,7 @@ class Geometry:
     ) -> tuple[jax.Array, jax.Array]:
         """The start and the stop of what a resident token sees among `length` streamed ones."""
         position = token if self.band.top_left else token + (length - self.resident)
-        return range_around(position, self.band.left, self.band.right, length, is_real)
+        return range_around(position, self.band.left, self.band.right, 0, length, is_real)
 
     def tile_range_of(
         self, first: jax.Array, last: jax.Array, length: jax.Array | int, streamed_tile: int
@@ -250,84 +361,3 @@ class Geometry:
         full_stop = jnp.maximum(lax.div(first_stop, streamed_tile), full_start)
         edges = start, full_start, full_stop, stop
         return KeyTileRange(*(jnp.where(first_start < last_stop, edge, 0) for edge in edges))
-
-
-def _buckets_of(ids: Int[Array, " tokens"], buckets: int) -> Int[Array, "tables tokens"]:
-    """Independent hashes of each id, below `buckets`, which is a power of two. Every bit of the id affects them."""
-    tables = jnp.arange(_HASH_TABLES, dtype=jnp.uint32)[:, None]
-    bits = ids.astype(jnp.uint32)[None] + tables * jnp.uint32(0x9E3779B9)
-    for odd_factor in 0x85EBCA6B, 0xC2B2AE35:
-        bits = (bits ^ (bits >> 16)) * jnp.uint32(odd_factor)
-    return (bits >> (33 - buckets.bit_length())).astype(jnp.int32)
-
-
-def _look_up_ids(resident_ids: Int[Array, " resident"], streamed_ids: Int[Array, " streamed"]) -> KeyTileRange:
-    """`_range_of_each_id` in time linear in the length, whatever the ids' values.
-
-    Sorting the ids would take several more launches, so they are looked up in hash tables. Ids that share a bucket get
-    the union of their ranges, which is correct but slow. So, as in a Bloom filter, there are several tables, and an id
-    takes the intersection of its ranges in all of them.
-    """
-    size = len(streamed_ids)
-    index = jnp.arange(size, dtype=jnp.int32)
-    buckets = power_of_two(2 * size + 1)
-    tables = jnp.arange(_HASH_TABLES, dtype=jnp.int32)[:, None]
-    starts_run = (streamed_ids != jnp.roll(streamed_ids, 1)) | (index == 0)
-    ends_run = jnp.roll(starts_run, -1)
-    # The tokens inside a run would only contend for its bucket, so they are dropped.
-    bucket = keep((starts_run | ends_run)[None], _buckets_of(streamed_ids, buckets), buckets)
-    # A bucket keeps the minimum of each: its first token, the end of its first run, and the tokens after its last.
-    candidates = jnp.stack([index, keep(ends_run, index + 1, size), size - 1 - index], 1)
-    table = jnp.full((_HASH_TABLES, buckets, 3), size, jnp.int32).at[tables, bucket].min(candidates[None], mode="drop")
-    first, run_stop, after_last = table[tables, _buckets_of(resident_ids, buckets)].max(0).T
-    is_own_run = streamed_ids[jnp.minimum(first, size - 1)] == resident_ids
-    return KeyTileRange(start=first, full_start=first, full_stop=keep(is_own_run, run_stop, 0), stop=size - after_last)
-
-
-def _compare_ids(resident_ids: Int[Array, " resident"], streamed_ids: Int[Array, " streamed"]) -> KeyTileRange:
-    """`_range_of_each_id` for few resident ids."""
-    size = len(streamed_ids)
-    index = jnp.arange(size, dtype=jnp.int32)[None]
-    is_own = resident_ids[:, None] == streamed_ids[None]
-    first = keep(is_own, index, size).min(1)
-    run_stop = keep(~is_own & (index > first[:, None]), index, size).min(1)
-    return KeyTileRange(start=first, full_start=first, full_stop=run_stop, stop=keep(is_own, index + 1, 0).max(1))
-
-
-def _range_of_each_id(visible: VisibleRange, extent: int | None) -> KeyTileRange:
-    """For each resident token of one row of the batch, the range from its id's first streamed token to its last.
-
-    It counts tokens, not tiles, and the id's first run of tokens is the full part. Only the `extent` streamed ids from
-    the first visible one are read, so that a window's cost does not grow with the cache behind it.
-    """
-    find = _compare_ids if len(visible.resident_ids) <= _MOST_COMPARED else _look_up_ids
-    if extent is None or extent >= len(visible.streamed_ids):
-        return find(visible.resident_ids, visible.streamed_ids)
-    offset = jnp.minimum(visible.start.min(), len(visible.streamed_ids) - extent)
-    found = find(visible.resident_ids, lax.dynamic_slice_in_dim(visible.streamed_ids, offset, extent))
-    return KeyTileRange(*(edge + offset for edge in found))
-
-
-def tile_ranges(
-    visible: VisibleRange, resident_tile: int, streamed_tile: int, extent: int | None = None
-) -> Int[Array, "batch resident_tiles 4"]:
-    """Each resident tile's `KeyTileRange`, so that kernels skip the hidden tiles and mask only the partial ones.
-
-    `extent` is `Band.extent` of all the resident tokens.
-    """
-    tokens = KeyTileRange(start=visible.start, full_start=visible.start, full_stop=visible.stop, stop=visible.stop)
-    if visible.resident_ids is not None:
-        of_id = jax.vmap(lambda row: _range_of_each_id(row, extent))(visible)
-        tokens = KeyTileRange(
-            start=jnp.maximum(tokens.start, of_id.start),
-            full_start=jnp.maximum(tokens.full_start, of_id.full_start),
-            full_stop=jnp.minimum(tokens.full_stop, of_id.full_stop),
-            stop=jnp.minimum(tokens.stop, of_id.stop),
-        )
-    tiles = KeyTileRange(*(chunked(edge, min(resident_tile, edge.shape[1]), axis=1, mode="edge") for edge in tokens))
-    sees = tiles.start < tiles.stop
-    stop = ceil_div(keep(sees, tiles.stop, 0).max(2), streamed_tile)
-    start = jnp.minimum(keep(sees, tiles.start, jnp.iinfo(jnp.int32).max).min(2) // streamed_tile, stop)
-    full_start = jnp.clip(ceil_div(tiles.full_start.max(2), streamed_tile), start, stop)
-    full_stop = jnp.clip(tiles.full_stop.min(2) // streamed_tile, full_start, stop)
-    return jnp.stack([start, full_start, full_stop, stop], -1)

@@ -1,7 +1,7 @@
 """Keys and values in pages, as in PagedAttention.
 
 k and v are then pools, [pool, page_size, key_heads, dim], and key t of row b lies in the page
-`page_table[b, t // page_size]`. Masks, spans and tiles count a row's keys as they do without pages. Only loads differ.
+`page_table[b, t // page_size]`. Masks, ranges and tiles count a row's keys as they do without pages. Only loads differ.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ class Pages:
 
     table: Ref
     reach: int | None = dataclasses.field(metadata={"static": True})  # see `Mask.reach`
+    first_keys: Ref = None  # [batch]: takes the place of `reach` in a call with `key_range`
 
     def locate(self, pool: Ref, row: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The page of each key, and its offset there. Any key and any entry of the table lead into the pool."""

@@ -14,12 +14,11 @@ from pallas_attn.core.autodiff import PassAxes, Passes, run_kernels, splittable
 from pallas_attn.core.automatic import summed
 from pallas_attn.core.sharding import varying_like
 from pallas_attn.softmax import decoding, pivot
-from pallas_attn.softmax.algebra import Inputs, Logits, Options, SoftmaxState, with_remainder
-from pallas_attn.softmax.mask import Geometry, Layout, Mask
+from pallas_attn.softmax.algebra import Inputs, Logits, Options, Outputs, SoftmaxState, in_float32, with_remainder
+from pallas_attn.softmax.mask import Geometry, KeyRange, Layout, Mask, SegmentIds
 from pallas_attn.softmax.paging import Pages
+from pallas_attn.softmax.ragged import Ragged
 from pallas_attn.softmax.work import DeltaInputs, ForwardResults, QueryGradients, Side, Work
-
-Outputs = tuple[jax.Array, jax.Array]  # the output and the lse
 
 _FLOAT16_WEIGHT_EXPONENT = 14  # see `_loss_scales`
 _EXPONENT_BITS = 0x7F800000  # of a float32
@@ -31,7 +30,7 @@ _LONG_ROW = {"bfloat16": 8192, "float16": 2048}
 class Kernels:
     """The launches that one kernel language supplies."""
 
-    # Takes each [batch, heads]'s initial state, or None for `EMPTY`, and returns `Work.forward_results`.
+    # Takes each [sequences, heads]'s initial state, or None for `EMPTY`, and returns `Work.forward_results`.
     attend: Callable[[Work, SoftmaxState | None, Options], ForwardResults]
     merge: Callable[[decoding.SplitResults, Options], tuple[jax.Array, SoftmaxState]]
     query_gradients: Callable[[Work, Options], QueryGradients]  # with the queries resident
@@ -60,39 +59,45 @@ def run(kernels: Kernels, inputs: Inputs, layout: Layout, options: Options) -> O
 def _axes_of(layout: Layout) -> PassAxes:
     """Any row may read any page of a pool, which is too large for a device to copy its key heads out of."""
     tokens, dense = "batch time heads", "#batch #heads"
-    keys = "batch time key_heads" if layout.page_table is None else "pages page_size groups"
+    rows = "batch" if layout.cu_seqlens is None else "sequences"
+    keys = f"{rows} time key_heads" if layout.page_table is None else "pages page_size groups"
     return PassAxes(
         inputs=Inputs._make([tokens, keys, keys, dense, "heads"]),
-        layout=Layout._make(["batch", "batch", dense, "", "batch"]),
+        layout=Layout._make([rows, rows, dense, "", rows, "batch", ""]),
         outputs=tokens,
         residuals=ForwardResults._make([tokens, tokens, "batch heads"]),
     )
 
 
 def _for_queries(queries: Side, inputs: Inputs, mask: Mask) -> Work:
-    is_packed = mask.layout.segment_ids is not None
+    layout = mask.layout
+    is_packed = layout.segment_ids is not None
+    first_keys = None if layout.key_range is None or mask.is_ragged else mask.key_spans.start
     return Work(
         resident=queries,
         streamed=Side(inputs.k, inputs.v),
         geometry=Geometry(mask.band, mask.queries, mask.keys),
         visible=mask.from_queries() if mask.needs_tables else None,
-        streamed_lengths=None if is_packed else mask.layout.kv_lengths,
+        streamed_lengths=None if is_packed or mask.is_ragged else layout.kv_lengths,
         real_streamed=mask.real_keys if is_packed else None,
-        mask=mask.layout.mask,
+        mask=layout.mask,
         bias=inputs.bias,
-        pages=None if mask.layout.page_table is None else Pages(mask.layout.page_table, mask.reach),
+        pages=None if layout.page_table is None else Pages(layout.page_table, mask.reach, first_keys),
+        ragged=Ragged.of_queries(mask) if mask.is_ragged else None,
     )
 
 
 def _for_keys(for_queries: Work, mask: Mask) -> Work:
+    has_lengths = for_queries.streamed_lengths is not None
     return dataclasses.replace(
         for_queries,
         resident=for_queries.streamed,
         streamed=for_queries.resident,
         geometry=for_queries.geometry.mirrored(),
-        visible=None if for_queries.has_static_ranges else mask.from_keys(),
+        visible=mask.from_keys() if mask.needs_tables or has_lengths else None,
         streamed_lengths=None,
-        real_streamed=mask.real_queries,
+        real_streamed=None if mask.layout.segment_ids is None else mask.real_queries,
+        ragged=Ragged.of_keys(mask) if mask.is_ragged else None,
         delta_inputs=None,
         keys_are_resident=True,
     )
@@ -102,22 +107,93 @@ def forward(
     kernels: Kernels, inputs: Inputs, layout: Layout, options: Options, *, for_training: bool = True
 ) -> tuple[Outputs, ForwardResults]:
     q, k, _, _, sinks = inputs
+    logits = options.logits
     mask = Mask.between(q, k, options.band, layout)
-    saves_remainder = for_training and q.dtype != jnp.float32
-    work = dataclasses.replace(_for_queries(Side(q), inputs, mask), saves_remainder=saves_remainder)
-    if decoding.has_few_rows(q, k):
-        blocks = options.backend.device.cores * kernels.blocks_per_core
-        splits = decoding.count_splits(work.keys_shape, options.band, blocks)
-        of_splits = kernels.attend(decoding.split_work(work, splits), None, options)
-        out, state = kernels.merge(decoding.split_results(work, splits, of_splits, mask, sinks), options)
+    # The kernels take a sink into each row's maximum, where it would hide the largest logit.
+    adds_sinks_last = options.returns_max_logit and sinks is not None
+    saves_remainder = (for_training or adds_sinks_last) and q.dtype != jnp.float32
+    given = inputs._replace(sinks=None) if adds_sinks_last else inputs
+    out, remainder, state = _attend(kernels, given, mask, options, saves_remainder)
+    state = _unpadded(state, mask)
+    max_logits = logits.max_logit(state).swapaxes(1, 2) if options.returns_max_logit else None
+    if adds_sinks_last:
+        with_sinks, rescale = logits.merged(state, jax.tree.map(jnp.atleast_3d, logits.initial_state(sinks, None, q)))
+        out = in_float32(out, remainder) * (state.row_sum * rescale * reciprocal(with_sinks.row_sum)).mT[..., None]
         out, remainder = with_remainder(out, q.dtype, in_xla=True) if saves_remainder else (out, None)
+        state = with_sinks
+    return Outputs(out, logits.lse(state).swapaxes(1, 2), max_logits), ForwardResults(out, remainder, state)
+
+
+def _attend(kernels: Kernels, inputs: Inputs, mask: Mask, options: Options, saves_remainder: bool) -> ForwardResults:
+    """Runs the forward kernel in the way that shares this call's work best."""
+    q, k, _, _, sinks = inputs
+    cores = options.backend.device.cores
+    work = dataclasses.replace(_for_queries(Side(q), inputs, mask), saves_remainder=saves_remainder)
+    decodes_single_tokens = mask.is_ragged and not mask.keys_are_ragged and not saves_remainder
+    if decodes_single_tokens:
+        work = dataclasses.replace(work, ragged=Ragged.of_queries(mask, skips_single_tokens=True))
+
+    if decoding.has_few_rows(q, k) and not mask.is_ragged:
+        folded = decoding.folded_work(work, decoding.decoding_splits(work, mask, cores * kernels.blocks_per_core))
+        results = _split_and_merge(kernels, folded, mask, sinks, options)
+    elif splits := decoding.prefill_splits(work, mask, cores):
+        results = _split_and_merge(kernels, decoding.split_work(work, splits), mask, sinks, options)
     else:
-        starts_empty = sinks is None and mask.valid_rows is None
-        initial = None if starts_empty else options.logits.initial_state(sinks, mask.valid_rows, q)
-        out, remainder, state = kernels.attend(work, initial, options)
-        state = _unpadded(state, mask)
-    lse = options.logits.lse(state).swapaxes(1, 2)
-    return (out, lse), ForwardResults(out, remainder, state)
+        is_valid = mask.valid_rows
+        if is_valid is not None and mask.is_ragged:
+            is_valid = jnp.append(is_valid, True)  # for the padding
+        starts_empty = sinks is None and is_valid is None
+        results = kernels.attend(
+            work, None if starts_empty else options.logits.initial_state(sinks, is_valid, q), options
+        )
+    return _with_single_tokens(kernels, inputs, mask, options, results) if decodes_single_tokens else results
+
+
+def _split_and_merge(
+    kernels: Kernels, work: Work, mask: Mask, sinks: jax.Array | None, options: Options
+) -> ForwardResults:
+    of_splits = kernels.attend(work, None, options)
+    out, state = kernels.merge(decoding.split_results(work, of_splits, mask, sinks), options)
+    out, remainder = with_remainder(out, work.q.dtype, in_xla=True) if work.saves_remainder else (out, None)
+    return ForwardResults(out, remainder, state)
+
+
+def _with_single_tokens(
+    kernels: Kernels, inputs: Inputs, ragged: Mask, options: Options, others: ForwardResults
+) -> ForwardResults:
+    """Adds a ragged batch's sequences of one token, as a decoding step that has a row for every sequence.
+
+    That step reads each query where it lies, and its merge writes into the other sequences' results.
+    """
+    layout = ragged.layout
+    assert layout.kv_lengths is not None
+    first, stop = ragged.query_spans
+    is_single = stop - first == 1
+
+    def of_rows(array: jax.Array) -> jax.Array:
+        return array[0].take(first, mode="clip")[:, None]
+
+    def of_logits(array: jax.Array) -> jax.Array:
+        return array if array.shape[2] == 1 else array.take(first, axis=2, mode="clip").swapaxes(0, 2)
+
+    ids = layout.segment_ids
+    layout = Layout(
+        kv_lengths=keep(is_single, keep(ragged.valid_rows, layout.kv_lengths, -1), 0),
+        segment_ids=None if ids is None else SegmentIds(of_rows(ids.queries), ids.keys),
+        mask=jax.tree.map(of_logits, layout.mask),
+        page_table=layout.page_table,
+        key_range=None if layout.key_range is None else KeyRange(*map(of_rows, layout.key_range)),
+    )
+    mask = Mask(ragged.band, layout, len(first), 1, ragged.keys)
+    inputs = inputs._replace(bias=jax.tree.map(of_logits, inputs.bias))
+    work = _for_queries(Side(lax.collapse(inputs.q, 0, 2)[:, None]), inputs, mask)
+    splits = decoding.decoding_splits(work, mask, options.backend.device.cores * kernels.blocks_per_core, is_single)
+    query_rows = keep(is_single, first, -1)
+    work = decoding.folded_work(work, splits, query_rows)
+    of_splits = decoding.split_results(work, kernels.attend(work, None, options), mask, inputs.sinks)
+    of_splits = dataclasses.replace(of_splits, into=(others.out, others.state), query_rows=query_rows)
+    out, state = kernels.merge(of_splits, options)
+    return ForwardResults(out, None, state)
 
 
 def _infer(kernels: Kernels, inputs: Inputs, layout: Layout, options: Options) -> Outputs:
@@ -139,9 +215,10 @@ def backward(
             f"The {options.backend.name!r} kernels have no gradient with page_table; "
             "pass implementation='xla', or train on keys that are not in pages"
         )
-    q, k, _, bias, sinks = inputs
+    q, k, v, bias, sinks = inputs
+    inputs = inputs._replace(k=k.astype(q.dtype), v=v.astype(q.dtype))  # only the forward kernel reads 8 bits
     out, remainder, state = saved
-    d_out, d_lse = cotangents
+    d_out, d_lse, _ = cotangents
     logits = options.logits
     mask = Mask.between(q, k, options.band, layout)
     # A query that sees no key has no gradient, even if a loss has turned its lse of -inf into a NaN cotangent.
@@ -160,7 +237,7 @@ def backward(
         d_bias = kernels.bias_gradient(_with_delta(work, delta), options)
     # A sink is a key whose value is 0, so its dP is 0 and its dS is -P delta.
     d_sinks = None if sink_weights is None else -(sink_weights * delta).sum((0, 2))
-    return Inputs(dq, dk, dv, d_bias, d_sinks)
+    return Inputs(dq, dk.astype(k.dtype), dv.astype(v.dtype), d_bias, d_sinks)
 
 
 def _query_gradients(
@@ -276,14 +353,15 @@ def _loss_scales(v: jax.Array, d_out: jax.Array, offset: jax.Array, mask: Mask) 
     factors are powers of two, and are divided out of the float32 sums at the end. `offset`, [batch, heads, queries],
     is dlse, or all of delta if `v` is only a shard of the values.
     """
-    batch, _, key_heads, _ = v.shape
+    batch, key_heads = len(d_out), v.shape[2]
 
     def norms(tokens: jax.Array, real: jax.Array | None) -> jax.Array:
         return keep(real, jnp.linalg.norm(tokens.astype(jnp.float32), axis=3)).swapaxes(1, 2)
 
     def largest(sizes: jax.Array) -> jax.Array:
         """Skips inf and NaN, so that one token's overflow does not spoil the other tokens' scale."""
-        return keep(jnp.isfinite(sizes), sizes).reshape(batch, key_heads, -1).max(2)
+        of_rows = keep(jnp.isfinite(sizes), sizes).reshape(len(sizes), key_heads, -1).max(2)
+        return of_rows.reshape(batch, -1, key_heads).max(1)  # a ragged batch has one row of queries for all its caches
 
     longest_value = jnp.repeat(largest(norms(v, mask.real_keys)), d_out.shape[2] // key_heads, axis=1)
     bound = largest(2 * norms(d_out, mask.real_queries) * longest_value[..., None] + jnp.abs(offset))

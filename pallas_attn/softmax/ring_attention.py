@@ -7,6 +7,7 @@ the backward pass the shards go round again with their dk and dv, so a device ne
 along the batch axis of every array, and each pair of a part of the queries and a part of the keys is one kernel call.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -22,13 +23,14 @@ from pallas_attn.core.collectives import SequenceAxis, rotated
 from pallas_attn.core.sharding import varying_like
 from pallas_attn.gpu.refs import Index
 from pallas_attn.softmax import passes, pivot
-from pallas_attn.softmax.algebra import LOWEST, Inputs, Options, SoftmaxState, delta_of, in_float32
+from pallas_attn.softmax.algebra import LOWEST, Inputs, Options, Outputs, SoftmaxState, delta_of, in_float32
 from pallas_attn.softmax.implementations import Attention, MadeOfKernels
-from pallas_attn.softmax.mask import Layout, Mask, SegmentIds, tile_ranges
+from pallas_attn.softmax.mask import KeyRange, Layout, Mask, SegmentIds
 from pallas_attn.softmax.merge import merge_by_lse
-from pallas_attn.softmax.passes import Kernels, Outputs
+from pallas_attn.softmax.passes import Kernels
 from pallas_attn.softmax.pivot import PivotState
 from pallas_attn.softmax.ring_schedule import Schedule
+from pallas_attn.softmax.tiles import tile_ranges
 
 OfQueries = TypeVar("OfQueries")  # what a visit reads about its queries, beside q
 QuerySums = TypeVar("QuerySums")  # the sums that stay with a device's queries
@@ -47,16 +49,19 @@ class _KeyShard(NamedTuple):
 
 
 def run(implementation: Attention, options: Options, inputs: Inputs, layout: Layout) -> Outputs:
-    """The output and the lse of this device's queries. Arguments and results are in the tokens' natural order."""
+    """The results of this device's queries. Arguments and results are in the tokens' natural order."""
     axis = _axis_of(options)
     batch, queries, _, _ = inputs.q.shape
+    inputs = inputs._replace(k=inputs.k.astype(inputs.q.dtype), v=inputs.v.astype(inputs.q.dtype))
     schedule = Schedule.of(options.band, lax.axis_size(axis), queries, inputs.k.shape[1])
     if not schedule.is_zigzag:
         return _ring(implementation, options, schedule, inputs, layout)
     q, k, v = (schedule.to_zigzag(array, axis) for array in (inputs.q, inputs.k, inputs.v))
-    layout = varying_like(Layout(segment_ids=schedule.ids_to_zigzag(layout.segment_ids, batch, axis)), inputs)
-    out, lse = _ring(implementation, options, schedule, inputs._replace(q=q, k=k, v=v), layout)
-    return schedule.from_zigzag(out, axis), schedule.from_zigzag(lse, axis)
+    ids = schedule.ids_to_zigzag(layout.segment_ids, batch, axis)
+    key_range = jax.tree.map(lambda edge: schedule.to_zigzag(edge, axis), layout.key_range)
+    layout = varying_like(Layout(segment_ids=ids, key_range=key_range), inputs)
+    outputs = _ring(implementation, options, schedule, inputs._replace(q=q, k=k, v=v), layout)
+    return jax.tree.map(lambda array: schedule.from_zigzag(array, axis), outputs)
 
 
 def _axis_of(options: Options) -> SequenceAxis:
@@ -102,7 +107,12 @@ def _fold_over_ring(
         if query_ids is not None and shard.ids is not None:
             ids = SegmentIds(_part_of(query_ids, query_part, parts), _part_of(shard.ids, key_part, parts))
         position = jnp.asarray(schedule.first_position(device, distance, query_part, key_part))
-        pair_layout = Layout(segment_ids=ids, first_position=position)
+        key_range = None
+        if layout.key_range is not None:
+            first_key = schedule.first_key(device, distance, key_part)
+            edges = _part_of(layout.key_range, query_part, parts)
+            key_range = KeyRange(*(jnp.maximum(edge, 0) - first_key for edge in edges))
+        pair_layout = Layout(segment_ids=ids, first_position=position, key_range=key_range)
         queries, keys = inputs.q.shape[1], shard.k.shape[1]
         visible = Mask(options.band, pair_layout, inputs.q.shape[0] // parts, queries, keys).from_queries()
         is_seen = in_any_example(tile_ranges(visible, queries, keys)[..., -1].any())
@@ -138,9 +148,7 @@ def _fold_over_ring(
 
 
 def _attend(implementation: Attention, inputs: Inputs, layout: Layout, options: Options) -> Outputs:
-    out, lse = implementation.run(inputs, layout, options)
-    assert lse is not None, "a call with sequence_axis needs the lse"
-    return out, lse
+    return implementation.run(inputs, layout, options)
 
 
 def _attend_in_float32(implementation: Attention, inputs: Inputs, layout: Layout, options: Options) -> Outputs:
@@ -148,8 +156,8 @@ def _attend_in_float32(implementation: Attention, inputs: Inputs, layout: Layout
     if not isinstance(implementation, MadeOfKernels):
         return _attend(implementation, jax.tree.map(lambda array: array.astype(jnp.float32), inputs), layout, options)
     forward = once_differentiable(functools.partial(passes.forward_of_shard, implementation.KERNELS), options)
-    (out, lse), saved = forward(inputs, layout)
-    return in_float32(out, saved.remainder), lse
+    outputs, saved = forward(inputs, layout)
+    return outputs._replace(out=in_float32(outputs.out, saved.remainder))
 
 
 def _merge_shards(
@@ -159,32 +167,33 @@ def _merge_shards(
     inputs: Inputs,
     layout: Layout,
 ) -> Outputs:
-    """The output over all shards, in float32, and the lse."""
+    """The results over all shards, with the output in float32."""
 
     def visit(shard: Inputs, layout: Layout, _: None, so_far: Outputs, no_key_sums: None) -> tuple[Outputs, None]:
-        out, lse = so_far
-        shard_out, shard_lse = attend(shard, layout, options)
-        return merge_by_lse([out, shard_out.astype(jnp.float32)], [lse, shard_lse]), None
+        new = attend(shard, layout, options)
+        out, lse = merge_by_lse([so_far.out, new.out.astype(jnp.float32)], [so_far.lse, new.lse])
+        return Outputs(out, lse, jax.tree.map(jnp.maximum, so_far.max_logits, new.max_logits)), None
 
     rows = inputs.q.shape[:3]
     out = jnp.zeros((*rows, inputs.v.shape[3]), jnp.float32)
     lse = jnp.full(rows, -jnp.inf, jnp.float32) if inputs.sinks is None else jnp.broadcast_to(inputs.sinks, rows)
-    outputs, _ = _fold_over_ring(options, schedule, inputs, layout, visit, None, ((out, lse), None))
+    start = Outputs(out, lse, jnp.full(rows, -jnp.inf, jnp.float32) if options.returns_max_logit else None)
+    outputs, _ = _fold_over_ring(options, schedule, inputs, layout, visit, None, (start, None))
     return outputs
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _ring(implementation: Attention, options: Options, schedule: Schedule, inputs: Inputs, layout: Layout) -> Outputs:
-    out, lse = _merge_shards(functools.partial(_attend, implementation), options, schedule, inputs, layout)
-    return out.astype(inputs.v.dtype), lse
+    outputs = _merge_shards(functools.partial(_attend, implementation), options, schedule, inputs, layout)
+    return outputs._replace(out=outputs.out.astype(inputs.q.dtype))
 
 
 def _forward(
     implementation: Attention, options: Options, schedule: Schedule, inputs: Inputs, layout: Layout
 ) -> tuple[Outputs, _Saved]:
     attend = functools.partial(_attend_in_float32, implementation)
-    out, lse = named(options.backend.op, _merge_shards(attend, options, schedule, inputs, layout))
-    return (out.astype(inputs.v.dtype), lse), (inputs, layout, (out, lse))
+    outputs = named(options.backend.op, _merge_shards(attend, options, schedule, inputs, layout))
+    return outputs._replace(out=outputs.out.astype(inputs.q.dtype)), (inputs, layout, outputs._replace(max_logits=None))
 
 
 def _softmax_weight(lse: jax.Array, whole: jax.Array) -> jax.Array:
@@ -212,13 +221,13 @@ def _gradients_by_autodiff(
     def visit(
         shard: Inputs, layout: Layout, of_queries: tuple[Outputs, Outputs], dq: jax.Array, d_shard: _KeyGradients
     ) -> tuple[jax.Array, _KeyGradients]:
-        (out, lse), (d_out, d_lse) = of_queries
+        (out, lse, _), (d_out, d_lse, _) = of_queries
         d_out = d_out.astype(jnp.float32)
         shard = jax.tree.map(lambda array: array.astype(jnp.float32), shard)
-        (shard_out, shard_lse), pull = jax.vjp(lambda shard: _attend(implementation, shard, layout, options), shard)
+        (shard_out, shard_lse, _), pull = jax.vjp(lambda x: _attend(implementation, x, layout, options), shard)
         # out = sum(weight * shard_out), and lse = log(sum(exp(shard_lse)))
         weight = _softmax_weight(shard_lse, lse)
-        (found,) = pull((weight[..., None] * d_out, weight * (d_lse + (d_out * (shard_out - out)).sum(3))))
+        (found,) = pull(Outputs(weight[..., None] * d_out, weight * (d_lse + (d_out * (shard_out - out)).sum(3))))
         return _added(dq, found.q), _added(d_shard, (found.k, found.v))
 
     dq, dk, dv = map(_zeros_like, (inputs.q, inputs.k, inputs.v))
@@ -244,8 +253,8 @@ def _gradients_by_kernels(
     kernels: Kernels, options: Options, schedule: Schedule, saved: _Saved, cotangents: Outputs
 ) -> tuple[jax.Array, _KeyGradients]:
     """Runs the backward kernels on each shard, and at the end corrects dq as `pivot.py` explains."""
-    inputs, layout, (out, lse) = saved
-    d_out, d_lse = cotangents
+    inputs, layout, (out, lse, _) = saved
+    d_out, d_lse, _ = cotangents
     logits = options.logits
     delta = keep(lse != -jnp.inf, delta_of(out, d_out, d_lse))
     state = SoftmaxState(jnp.maximum(lse / logits.unit, LOWEST).mT, (lse != -jnp.inf).astype(jnp.float32).mT)
@@ -280,15 +289,16 @@ def _gradients_by_kernels(
 def _backward(
     implementation: Attention, options: Options, schedule: Schedule, saved: _Saved, cotangents: Outputs
 ) -> tuple[Inputs, None]:
-    inputs, layout, (out, lse) = saved
-    d_out, d_lse = cotangents
+    inputs, layout, (out, lse, _) = saved
+    d_out, d_lse, _ = cotangents
+    options = dataclasses.replace(options, returns_max_logit=False)
     real = Mask.between(inputs.q, inputs.k, options.band, layout).real_queries
     d_out = keep(real, d_out)
     d_lse = keep(real, keep(lse != -jnp.inf, d_lse))
     if isinstance(implementation, MadeOfKernels):
-        dq, (dk, dv) = _gradients_by_kernels(implementation.KERNELS, options, schedule, saved, (d_out, d_lse))
+        dq, (dk, dv) = _gradients_by_kernels(implementation.KERNELS, options, schedule, saved, Outputs(d_out, d_lse))
     else:
-        dq, (dk, dv) = _gradients_by_autodiff(implementation, options, schedule, saved, (d_out, d_lse))
+        dq, (dk, dv) = _gradients_by_autodiff(implementation, options, schedule, saved, Outputs(d_out, d_lse))
     sink_weights = _sink_weights(inputs.sinks, lse)
     d_sinks = None if sink_weights is None else -(sink_weights * delta_of(out, d_out, d_lse)).sum((0, 1))
     dtype = inputs.q.dtype

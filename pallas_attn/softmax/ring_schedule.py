@@ -76,7 +76,11 @@ class Schedule:
     def first_position(self, device: Index, distance: Index, query_part: Index, key_part: Index) -> Index:
         """`Layout.first_position` for one part of a device's queries, and one of the keys that it holds in a step."""
         first_query = self._start(device, query_part, self.queries) + self.devices * (self.keys - self.queries)
-        return first_query - self._start((device - distance) % self.devices, key_part, self.keys)
+        return first_query - self.first_key(device, distance, key_part)
+
+    def first_key(self, device: Index, distance: Index, key_part: Index) -> Index:
+        """Where a part of the keys that a device holds in a step begins in the row."""
+        return self._start((device - distance) % self.devices, key_part, self.keys)
 
     def to_zigzag(self, array: jax.Array, axis: SequenceAxis) -> jax.Array:
         """From [batch, time, ...] in the natural order to [batch * 2, part length, ...].

@@ -18,7 +18,7 @@ from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_attn.core.arrays import ceil_div
+from pallas_attn.core.arrays import ceil_div, unravel
 from pallas_attn.core.sharding import varying_like
 from pallas_attn.softmax.mask import KeyTileRange
 
@@ -35,6 +35,7 @@ class Axes:
 
     queries: int | None = None
     keys: int | None = None
+    sequences: int | None = None  # of a ragged batch's caches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +43,11 @@ class Tiling:
     """Cuts `length` tokens into tiles of one size. So that nothing is padded, the last may overlap the one before."""
 
     length: int
+    largest: int | None = None
 
     @property
     def count(self) -> int:
-        return ceil_div(self.length, _LARGEST_TILE)
+        return ceil_div(self.length, min(self.largest or _LARGEST_TILE, _LARGEST_TILE))
 
     @property
     def size(self) -> int:
@@ -61,36 +63,65 @@ class Tiling:
 
 
 class TilePair(NamedTuple):
-    """The `Tiling.tokens` of a pair of tiles."""
+    """The `Tiling.tokens` of a pair of tiles, and the sequence for which the pair is visited."""
 
     queries: jax.Array
     keys: jax.Array
+    sequence: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """All pairs of tiles, and how a loop's operands and results lie over them."""
+    """All pairs of tiles, and how a loop's operands and results lie over them.
+
+    In a ragged batch the tiles of keys are numbered again for each sequence, so that a visit serves only one of them.
+    """
 
     queries: Tiling
     keys: Tiling
     operand_axes: tuple[Axes, ...]  # one for each leaf
     result_axes: tuple[Axes, ...]
+    sequences: int = 1
 
     def tile_shape(self, shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
-        sizes = {axes.queries: self.queries.size, axes.keys: self.keys.size}
+        sizes = {axes.queries: self.queries.size, axes.keys: self.keys.size, axes.sequences: 1}
         return tuple(sizes.get(axis, size) for axis, size in enumerate(shape, -len(shape)))
 
 
 def _cut(array: jax.Array, axis: int | None, tiling: Tiling, tile: jax.Array) -> jax.Array:
     if axis is None or tiling.count == 1:
         return array
-    if array.dtype == jnp.bfloat16:  # XLA's CPU back end may otherwise widen the whole array ahead of the loop
+    if array.dtype in (
+        jnp.bfloat16,
+        jnp.float8_e4m3fn,
+    ):  # XLA's CPU back end may otherwise widen the whole array ahead of the loop
         array, tile = lax.optimization_barrier((array, tile))
     return lax.dynamic_slice_in_dim(array, tiling.start(tile), tiling.size, axis % array.ndim)
 
 
 def _pasted(array: jax.Array, part: jax.Array, axis: int | None, tiling: Tiling, tile: jax.Array) -> jax.Array:
     return part if axis is None else lax.dynamic_update_slice_in_dim(array, part, tiling.start(tile), axis % array.ndim)
+
+
+def _corner(array: jax.Array, axes: Axes, grid: Grid, sequence: jax.Array, tile: jax.Array) -> list[jax.Array]:
+    """Where a tile of one sequence's keys starts."""
+    starts = {axes.keys: grid.keys.start(tile), axes.sequences: sequence}
+    return [starts.get(axis, jnp.int32(0)) for axis in range(-array.ndim, 0)]
+
+
+def _cut_keys(array: jax.Array, axes: Axes, grid: Grid, sequence: jax.Array, tile: jax.Array) -> jax.Array:
+    if axes.sequences is None:
+        return _cut(array, axes.keys, grid.keys, tile)
+    array, tile = lax.optimization_barrier((array, tile))
+    return lax.dynamic_slice(array, _corner(array, axes, grid, sequence, tile), grid.tile_shape(array.shape, axes))
+
+
+def _with_keys(
+    array: jax.Array, part: jax.Array, axes: Axes, grid: Grid, sequence: jax.Array, tile: jax.Array
+) -> jax.Array:
+    if axes.sequences is None:
+        return _pasted(array, part, axes.keys, grid.keys, tile)
+    return lax.dynamic_update_slice(array, part, _corner(array, axes, grid, sequence, tile))
 
 
 def _widened(tile: jax.Array) -> jax.Array:
@@ -111,6 +142,7 @@ def fold_over_tiles(
     """
     operand_leaves, operand_tree = jax.tree.flatten(operands)
     result_leaves, result_tree = jax.tree.flatten(varying_like(results, operands))
+    key_tiles = grid.sequences * grid.keys.count
 
     def visit_queries(query_tile: jax.Array, results: _Arrays) -> _Arrays:
         tile_range = KeyTileRange(*jnp.moveaxis(tile_ranges[..., query_tile, :], -1, 0))
@@ -120,21 +152,21 @@ def fold_over_tiles(
         def first_visible(tile: jax.Array | int) -> jax.Array:
             """From `tile` on, or the count of tiles if there is none."""
             candidates = jnp.maximum(tile_range.start, tile)
-            return jnp.where(candidates < tile_range.stop, candidates, grid.keys.count).min()
+            return jnp.where(candidates < tile_range.stop, candidates, key_tiles).min()
 
         def visit_keys(carry: tuple[jax.Array, _Arrays]) -> tuple[jax.Array, _Arrays]:
-            key_tile, result_strips = carry
-            cut = functools.partial(_cut, tiling=grid.keys, tile=key_tile)
-            tiles = [_widened(cut(array, axes.keys)) for array, axes in zip(strips, grid.operand_axes, strict=True)]
-            old = [cut(array, axes.keys) for array, axes in zip(result_strips, grid.result_axes, strict=True)]
-            pair = TilePair(grid.queries.tokens(query_tile), grid.keys.tokens(key_tile))
+            index, result_strips = carry
+            sequence, key_tile = unravel(index, grid.sequences, grid.keys.count)
+            cut = functools.partial(_cut_keys, grid=grid, sequence=sequence, tile=key_tile)
+            tiles = [_widened(cut(array, axes)) for array, axes in zip(strips, grid.operand_axes, strict=True)]
+            old = [cut(array, axes) for array, axes in zip(result_strips, grid.result_axes, strict=True)]
+            pair = TilePair(grid.queries.tokens(query_tile), grid.keys.tokens(key_tile), sequence)
             new = update(pair, jax.tree.unflatten(operand_tree, tiles), jax.tree.unflatten(result_tree, old))
             changes = zip(result_strips, jax.tree.leaves(new), grid.result_axes, strict=True)
-            result_strips = [_pasted(array, part, axes.keys, grid.keys, key_tile) for array, part, axes in changes]
-            return first_visible(key_tile + 1), result_strips
+            return first_visible(index + 1), [_with_keys(*change, grid, sequence, key_tile) for change in changes]
 
         old = [cut(array, axes.queries) for array, axes in zip(results, grid.result_axes, strict=True)]
-        _, new = lax.while_loop(lambda carry: carry[0] < grid.keys.count, visit_keys, (first_visible(0), old))
+        _, new = lax.while_loop(lambda carry: carry[0] < key_tiles, visit_keys, (first_visible(0), old))
         changes = zip(results, new, grid.result_axes, strict=True)
         return [_pasted(array, part, axes.queries, grid.queries, query_tile) for array, part, axes in changes]
 

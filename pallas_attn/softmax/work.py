@@ -8,10 +8,12 @@ side past it:
     dQ          Q, dO      K, V                                  dQ
     dK and dV   K, V       Q and dO, of each head in the group   dK, dV
 
-Each tile of a result is therefore summed by one block, and no kernel needs atomics.
+Each tile of a result is therefore summed by one block, and no kernel needs atomics. `decoding.py` divides a tile's keys
+among several blocks, and `ragged.py` a tile's resident tokens.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -21,14 +23,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_attn.core.arrays import ceil_div, resize, round_up, shape_of, unravel
+from pallas_attn.core.arrays import ceil_div, chunked, keep, resize, round_up, shape_of, unravel
 from pallas_attn.gpu.refs import Index, Ref
+from pallas_attn.softmax import tiles
 from pallas_attn.softmax.algebra import Logits, SoftmaxState, Statistics
-from pallas_attn.softmax.mask import Geometry, KeyTileRange, VisibleRange, count_keys, tile_ranges
+from pallas_attn.softmax.mask import Geometry, KeyTileRange, VisibleRange, count_keys
 from pallas_attn.softmax.paging import Pages
 from pallas_attn.softmax.pivot import PivotState, initial_state
+from pallas_attn.softmax.ragged import Ragged
 
 _HEADS_TOGETHER = 8
+_MOST_UNORDERED = 8  # with so few tiles in a row, sorting them would take longer than it saves
 
 
 class Side(NamedTuple):
@@ -76,18 +81,23 @@ class QueryGradients(NamedTuple):
 class TileCoords(NamedTuple):
     """Which resident tile a block computes."""
 
-    row: jax.Array  # of the batch
-    head: jax.Array  # of the resident side
-    tile: jax.Array  # of the resident side
+    row: jax.Array  # of the resident side
+    head: jax.Array
+    tile: jax.Array
     # The tile's indices along the batch and head axes of the resident arrays, and of the results. Both are (row, head),
     # except in decoding and with `Work.head_splits`.
     resident_at: tuple[jax.Array, jax.Array]
     result_at: tuple[jax.Array, jax.Array]
-    split: Index = 0  # of the keys, in decoding
+    # These two are `row` too, except in a ragged batch.
+    streamed_row: jax.Array
+    sequence: jax.Array
+    job: Index = 0  # in a ragged batch
+    split: Index = 0  # in split-K: the block's share of the keys, and the number of shares
+    splits: Index = 1
 
     @staticmethod
     def of(row: jax.Array, head: jax.Array, tile: jax.Array) -> "TileCoords":
-        return TileCoords(row, head, tile, resident_at=(row, head), result_at=(row, head))
+        return TileCoords(row, head, tile, (row, head), (row, head), streamed_row=row, sequence=row)
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +118,12 @@ class Work:
     statistics: Statistics | None = None  # [batch, heads, queries], in the backward pass
     delta_inputs: DeltaInputs | None = None  # for a dq kernel that computes delta
     loss_scales: Ref = None  # [batch, key_heads], in the backward pass of float16
-    tile_ranges: Ref = None  # [batch, resident tiles, 4]: `in_tiles` makes this table from `visible`
+    ragged: Ragged | None = None  # takes the place of `streamed_lengths`
+    # `in_tiles` makes these tables, where they are needed. In a ragged batch, jobs stand in place of resident tiles.
+    tile_ranges: Ref = None  # [batch, #heads, resident tiles, 4]
+    split_ids: Ref = None  # [batch, resident tiles], in a packed call: see `compares_ids`
+    tile_lists: Ref = None  # [batch, #heads, resident tiles, streamed tiles]: see `tiles.py`
+    order: Ref = None  # [batch, #heads, resident tiles]: the tiles, from the longest to the shortest
     # Whether the forward pass keeps 16 bits of the output, for the backward pass's delta: see `pivot.py`.
     saves_remainder: bool = dataclasses.field(default=False, metadata={"static": True})
     keys_are_resident: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -175,73 +190,144 @@ class Work:
             return head, head
         return resident_head, lax.div(resident_head, self.group)
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.ragged is not None
+
+    # Which block computes what
+
     def blocks(self, resident_tile: int) -> int:
+        """How many blocks there are at most."""
         batch, tokens, _, _ = self.resident.q_or_k.shape
-        return batch * self.resident_heads * ceil_div(tokens, resident_tile)
+        jobs = batch * ceil_div(tokens, resident_tile)
+        return self.resident_heads * (jobs if self.ragged is None else self.ragged.most_jobs(tokens, resident_tile))
+
+    def busy_blocks(self, resident_tile: int) -> Index:
+        """How many blocks have work, which a kernel may have to read from a table. The others must do nothing."""
+        if self.ragged is None or self.ragged.jobs is None:
+            return self.blocks(resident_tile)
+        return self.resident_heads * self.ragged.jobs.count[0]
 
     def coords_of(self, block: jax.Array, resident_tile: int) -> TileCoords:
         """The tile of the block with this index. Blocks start in the order of their indices.
 
-        The tiles that are longest under a causal mask come first, so that short ones fill the GPU at the end. That
-        order runs over a few heads at a time: enough to balance the load, and few enough that their streamed arrays
-        stay in L2.
+        The longest tiles come first, so that short ones fill the GPU at the end. Without a table of their `order`,
+        they are taken to be those of a causal mask. That order runs over a few heads at a time: enough to balance the
+        load, and few enough that their streamed arrays stay in L2.
         """
         batch, tokens, _, _ = self.resident.q_or_k.shape
         heads = self.resident_heads
-        tiles = ceil_div(tokens, resident_tile)
+        count: Index = ceil_div(tokens, resident_tile)
+        if self.ragged is not None and self.ragged.jobs is not None:
+            batch, count = 1, jnp.maximum(self.ragged.jobs.count[0], 1)
         together = math.gcd(batch * heads, _HEADS_TOGETHER)
-        section, tile, member = unravel(block, batch * heads // together, tiles, together)
-        row, head = unravel(section * together + member, batch, heads)
-        if self.keys_are_resident:
-            return TileCoords(
-                row, head, tile, resident_at=(row, lax.div(head, self.head_splits)), result_at=(row, head)
-            )
-        return TileCoords.of(row, head, tiles - 1 - tile)
+        turn, member = lax.div(block, together), lax.rem(block, together)
+        row, head = unravel(lax.div(turn, count) * together + member, batch, heads)
+        tile = lax.rem(turn, count)
+        if self.order is not None:
+            tile = self.order[row, head if self.order.shape[1] > 1 else 0, tile]
+        elif not self.keys_are_resident:
+            tile = count - 1 - tile
+        return self.coords_at(row, head, tile)
+
+    def coords_at(self, row: jax.Array, head: jax.Array, tile: jax.Array) -> TileCoords:
+        """In a ragged batch, `tile` is the index of a job."""
+        coords = TileCoords.of(row, head, tile)
+        if self.ragged is not None and self.ragged.jobs is not None:
+            sequence = self.ragged.jobs.sequence[tile]
+            row, streamed_row = self.ragged.rows_of(sequence)
+            coords = TileCoords.of(row, head, self.ragged.jobs.tile[tile])
+            coords = coords._replace(streamed_row=streamed_row, sequence=sequence, job=tile)
+        return coords._replace(resident_at=(row, lax.div(head, self.head_splits))) if self.head_splits > 1 else coords
 
     def tiles_in_order(self, resident_tile: int) -> np.ndarray:
         """`coords_of(block).tile` for every block, in NumPy at trace time."""
         batch, tokens, _, _ = self.resident.q_or_k.shape
         heads = self.resident_heads
-        tiles = ceil_div(tokens, resident_tile)
-        tile = np.arange(self.blocks(resident_tile)) // math.gcd(batch * heads, _HEADS_TOGETHER) % tiles
-        return tile if self.keys_are_resident else tiles - 1 - tile
+        count = ceil_div(tokens, resident_tile)
+        tile = np.arange(self.blocks(resident_tile)) // math.gcd(batch * heads, _HEADS_TOGETHER) % count
+        return tile if self.keys_are_resident else count - 1 - tile
 
     def loss_scale_at(self, coords: TileCoords) -> jax.Array | None:
         if self.loss_scales is None:
             return None
         key_head = lax.div(coords.head, self.head_splits if self.keys_are_resident else self.group)
-        return self.loss_scales[coords.row, key_head]
+        return self.loss_scales[0 if self.is_ragged else coords.row, key_head]
+
+    # What a block sees
 
     @property
     def has_static_ranges(self) -> bool:
         """Whether each block's `KeyTileRange` is known at trace time."""
-        return self.visible is None and self.streamed_lengths is None
+        return self.visible is None and self.streamed_lengths is None and not self.is_ragged
 
     def length_at(self, coords: TileCoords) -> Index:
-        """How many streamed tokens the row has."""
+        """How many streamed tokens the row has, outside a ragged batch."""
         most = self.geometry.streamed
         return most if self.streamed_lengths is None else jnp.clip(self.streamed_lengths[coords.row], 0, most)
 
+    def own_range(self, coords: TileCoords) -> tuple[Index, Index]:
+        """The start and the stop of the resident tokens whose results the block may store."""
+        if self.ragged is None:
+            return 0, self.resident_tokens
+        span = self.ragged.span_of(coords.sequence)
+        return span.own_start, span.own_stop
+
+    def real_range(self, coords: TileCoords) -> tuple[Index, Index]:
+        """The start and the stop of the streamed tokens that the block may read. The others may hold NaN."""
+        if self.ragged is not None:
+            span = self.ragged.span_of(coords.sequence)
+            return span.streamed_start, span.streamed_stop
+        length = self.length_at(coords)
+        if self.pages is not None and self.pages.first_keys is not None:
+            return self.pages.first_keys[coords.row], length
+        return 0 if self.pages is None or self.pages.reach is None else length - self.pages.reach, length
+
+    def _in_tables(self, coords: TileCoords) -> tuple[Index, Index, Index]:
+        head = coords.head if self.tile_ranges.shape[1] > 1 else 0
+        return (0, head, coords.job) if self.is_ragged else (coords.row, head, coords.tile)
+
     def tile_range_at(self, coords: TileCoords, resident_tile: int, streamed_tile: int) -> KeyTileRange:
+        """The positions that the block visits. `streamed_tile_at` gives their tiles."""
         if self.tile_ranges is not None:
-            return KeyTileRange(*(self.tile_ranges[coords.row, coords.tile, field] for field in range(4)))
+            return KeyTileRange(*(self.tile_ranges[*self._in_tables(coords), field] for field in range(4)))
         first = coords.tile * resident_tile
         last = jnp.minimum(first + resident_tile, self.geometry.resident) - 1
         return self.geometry.tile_range_of(first, last, self.length_at(coords), streamed_tile)
+
+    def compares_ids(self, coords: TileCoords) -> jax.Array | bool:
+        """Whether partial tiles need the segment ids. If each id is one run of tokens, the ranges say it all."""
+        if self.split_ids is None:
+            return self.visible is not None and self.visible.resident_ids is not None
+        return self.split_ids[coords.row, jnp.minimum(coords.tile, self.split_ids.shape[1] - 1)] != 0
+
+    def streamed_tile_at(self, coords: TileCoords, position: jax.Array) -> jax.Array:
+        if self.tile_lists is None:
+            return position
+        position = jnp.minimum(position, self.tile_lists.shape[3] - 1)
+        return self.tile_lists[*self._in_tables(coords), position] & tiles.TILE_BITS
 
     def visible_at(
         self, coords: TileCoords, read: Callable[[Ref], jax.Array], indices: Callable[[], jax.Array]
     ) -> VisibleRange:
         """What a block's resident tokens see. `read` loads their entries of a [batch, tokens] ref, and `indices`
         returns their indices."""
+        span = None if self.ragged is None else self.ragged.span_of(coords.sequence)
         if self.visible is not None:
-            return self.visible.map(read)
+            visible = self.visible.map(read)
+            if span is None:
+                return visible
+            return visible._replace(stop=jnp.where(span.owns(indices()), visible.stop, visible.start))
         tokens = indices()
+        if span is not None:
+            return VisibleRange(*span.range_of(tokens, self.geometry.band), None, None)
         start, stop = self.geometry.range_of(tokens, self.length_at(coords), is_real=tokens < self.geometry.resident)
         return VisibleRange(start, stop, None, None)
 
+    # Outside the kernel
+
     def in_tiles(self, resident_tile: int, streamed_tile: int) -> Self:
-        """Pads the vectors to whole tiles of these sizes, and adds the table of tile ranges if one is needed."""
+        """Pads the vectors to whole tiles of these sizes, and adds the tables that the kernel needs."""
         queries = round_up(self.q.shape[1], streamed_tile if self.keys_are_resident else resident_tile)
 
         def padded(array: jax.Array) -> jax.Array:
@@ -249,11 +335,64 @@ class Work:
 
         statistics, delta_inputs = jax.tree.map(padded, (self.statistics, self.delta_inputs))
         work = dataclasses.replace(self, statistics=statistics, delta_inputs=delta_inputs)
-        if self.visible is None:
+        if self.ragged is not None:
+            work = dataclasses.replace(work, ragged=self.ragged.with_jobs(self.resident_tokens, resident_tile))
+        elif self.visible is None:
             return work
-        visible = self.visible.padded(resident_tile, streamed_tile)
-        table = tile_ranges(self.visible, resident_tile, streamed_tile, self.geometry.extent)
-        return dataclasses.replace(work, visible=visible, tile_ranges=table)
+        work = work._with_tile_tables(resident_tile, streamed_tile)._with_order()
+        visible = None if work.visible is None else work.visible.padded(resident_tile, streamed_tile)
+        return dataclasses.replace(work, visible=visible)
+
+    def _with_tile_tables(self, resident_tile: int, streamed_tile: int) -> Self:
+        work = self
+        if self.ragged is not None:
+            ranges = self.ragged.tile_ranges(self.geometry.band, self.visible, resident_tile, streamed_tile)[None]
+        else:
+            assert self.visible is not None
+            tokens = tiles.token_ranges(self.visible, self.geometry.extent)
+            ranges = tiles.ranges_of_tiles(tokens, resident_tile, streamed_tile)
+            if self.visible.resident_ids is not None:
+                is_split = chunked(tokens.full_stop < tokens.stop, resident_tile, axis=1).any(2)
+                visible = self.visible._replace(start=tokens.start, stop=tokens.stop)
+                work = dataclasses.replace(self, visible=visible, split_ids=is_split.astype(jnp.int32))
+        return work._with_lists(ranges[:, None], resident_tile, streamed_tile)
+
+    def _with_lists(self, ranges: jax.Array, resident_tile: int, streamed_tile: int) -> Self:
+        others = self._classes_beyond_ranges(resident_tile, streamed_tile)
+        if not others:
+            return dataclasses.replace(self, tile_ranges=ranges)
+        if self.ragged is not None and self.ragged.jobs is not None:
+            others = [classes.take(self.ragged.jobs.tile, axis=2, mode="clip") for classes in others]
+        of_ranges = tiles.classes_of_ranges(ranges, ceil_div(self.geometry.streamed, streamed_tile))
+        classes = functools.reduce(tiles.intersection, others, of_ranges)
+        # The lists grow with the square of the length, so they must not outgrow the arrays that the call was given.
+        if classes.size > max(self.k.size // 8, 0 if self.mask is None else self.mask.size):
+            return dataclasses.replace(self, tile_ranges=tiles.enclosing_ranges(classes))
+        ranges, lists = tiles.tile_lists(classes)
+        return dataclasses.replace(self, tile_ranges=ranges, tile_lists=lists)
+
+    def _classes_beyond_ranges(self, resident_tile: int, streamed_tile: int) -> list[jax.Array]:
+        """[#batch, #heads, #resident tiles, #streamed tiles], for each mask that is no range of streamed tokens."""
+        if not self.keys_are_resident:
+            return [] if self.mask is None else [tiles.classes_of_mask(self.mask, resident_tile, streamed_tile)]
+        found = []
+        if self.mask is not None:
+            of_heads = tiles.classes_of_mask(self.mask, streamed_tile, resident_tile)
+            found.append(tiles.joined(of_heads, self.streamed_heads, axis=1))
+        if self.visible is not None and self.visible.streamed_start is not None:
+            of_queries = VisibleRange(self.visible.streamed_start, self.visible.streamed_stop, None, None)
+            ranges = tiles.tile_ranges(of_queries, streamed_tile, resident_tile)
+            found.append(tiles.classes_of_ranges(ranges[:, None], ceil_div(self.resident_tokens, resident_tile)))
+        return [classes.mT for classes in found]
+
+    def _with_order(self) -> Self:
+        sizes = self.tile_ranges[..., 3] - self.tile_ranges[..., 0]
+        if self.ragged is not None and self.ragged.jobs is not None:  # the spare jobs come last
+            is_busy = lax.broadcasted_iota(jnp.int32, sizes.shape, 2) < self.ragged.jobs.count[0]
+            sizes = keep(is_busy, sizes, -1)
+        elif sizes.shape[2] <= _MOST_UNORDERED:
+            return self
+        return dataclasses.replace(self, order=tiles.longest_first(sizes))
 
     def _query_vectors(self, resident_tile: int) -> Ref:
         batch, heads, queries, _ = self.logits_shape
@@ -262,8 +401,7 @@ class Work:
     def forward_results(self, resident_tile: int) -> ForwardResults:
         """The shapes of the forward kernel's results."""
         batch, heads, queries, _ = self.logits_shape
-        v = self.streamed.do_or_v
-        out = jax.ShapeDtypeStruct((batch, queries, heads, v.shape[3]), v.dtype)
+        out = jax.ShapeDtypeStruct((batch, queries, heads, self.streamed.do_or_v.shape[3]), self.q.dtype)
         vectors = self._query_vectors(resident_tile)
         return ForwardResults(out, out if self.saves_remainder else None, SoftmaxState(vectors, vectors))
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pallas_attn.softmax.tiles import tile_ranges
 
-from pallas_attn.softmax.mask import Band, Layout, Mask, SegmentIds, tile_ranges
+from pallas_attn.softmax.mask import Band, Layout, Mask, SegmentIds
 from pallas_attn.softmax.ring_schedule import Schedule
 
 CAUSAL = Band(None, 0)

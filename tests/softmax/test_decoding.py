@@ -88,9 +88,24 @@ def test_growing_lengths_compile_once(implementation, caplog):
     assert "Compiling" not in caplog.text
 
 
-def test_only_long_rows_take_a_second_wave_of_blocks():
-    assert decoding.count_splits((2, 2048, 8, 128), Band(), blocks=132) == 8
-    assert decoding.count_splits((2, 32768, 8, 128), Band(), blocks=132) == 16
+def test_rows_get_splits_in_proportion_to_their_lengths():
+    lengths = np.int32([1024] * 20 + [32768, 0] + [1024] * 42)
+    splits = decoding.Splits.by_length(jax.device_put(lengths), extra=32, shortest=512, is_wanted=None)
+    counts = np.diff(splits.stops, prepend=0)
+    assert counts.min() == 1 and counts.sum() <= splits.most
+    assert (lengths / counts).max() <= lengths.sum() / 32
+    np.testing.assert_array_equal(splits.row_of[: counts.sum()], np.repeat(np.arange(64), counts))
+
+
+@tiled_implementations_quickly
+@pytest.mark.parametrize(("batch", "queries"), [(3, 1), (3, 70), (1, 70)], ids=["decoding", "chunks", "one chunk"])
+def test_long_caches_of_different_lengths(implementation, batch, queries, monkeypatch):
+    for name, value in {"_LONG_SPLIT": 0, "_SMALLEST_SPLIT": 64 * 16, "_PREFILL_OVERHEAD": 16, "_WAVES": 1}.items():
+        monkeypatch.setattr(decoding, name, value)
+    inputs = problem(queries, 700, batch=batch, heads=2, key_dim=16) | {"sinks": Draw().normal(2)}
+    options = {"causal": True, "kv_lengths": np.int32([690, 0, 75][:batch]), "return_lse": True}
+    want = attention(**widened(inputs), **options, implementation="reference")
+    pa.testing.assert_close(on(implementation, attention, **options)(**inputs), want)
 
 
 def test_the_splits_follow_the_window_and_not_the_capacity():

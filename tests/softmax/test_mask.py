@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pallas_attn.softmax.tiles import tile_ranges
 
 import pallas_attn as pa
-from pallas_attn.softmax import mask as masks
-from pallas_attn.softmax.mask import Band, Geometry, Layout, Mask, SegmentIds, tile_ranges
+from pallas_attn.softmax import tiles
+from pallas_attn.softmax.mask import Band, Geometry, Layout, Mask, SegmentIds
 from tests.support.running import ids_from
 
 QUERIES, KEYS = 21, 27
@@ -53,8 +54,8 @@ def test_both_sides_see_the_definition_and_tile_ranges_hold_it(band, length, que
 
 @pytest.mark.parametrize("queries", [5, QUERIES], ids=["compared", "hashed"])
 def test_tile_ranges_hold_within_a_window_and_where_hashes_collide(queries, monkeypatch):
-    buckets_of = masks._buckets_of
-    monkeypatch.setattr(masks, "_buckets_of", lambda ids, buckets: buckets_of(ids, 2))
+    buckets_of = tiles._buckets_of
+    monkeypatch.setattr(tiles, "_buckets_of", lambda ids, buckets: buckets_of(ids, 2))
     random = np.random.default_rng(0)
     ids = np.repeat(random.integers(-2, 9, (200, 2, 16), np.int32), 4, axis=2)
     layout = Layout(random.integers(0, 65, 200, np.int32), SegmentIds(ids[:, 0, :queries], ids[:, 1]))

@@ -6,7 +6,7 @@ from jax import lax
 from jax._src.pallas import primitives  # a masked load has no public name once Pallas's Triton back end is gone
 from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.refs import Ref
@@ -14,6 +14,9 @@ from pallas_attn.gpu.triton.compilers import own_back_end, takes_own_back_end
 
 _after_barrier = Primitive("after_barrier")
 _after_barrier.def_abstract_eval(lambda value: value)
+# Stands for the primitive of that name where JAX no longer has it. The translator knows both by the name.
+_inline_asm = Primitive("elementwise_inline_asm")
+_inline_asm.def_abstract_eval(lambda tile, *, dtype, **_: tile.update(dtype=dtype))
 
 
 def has_large_shared_memory(backend: Backend) -> bool:
@@ -29,6 +32,17 @@ def flushed_exp2(x: jax.Array) -> jax.Array:
     result = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
     return pltriton.elementwise_inline_asm(
         "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=result
+    )[0]
+
+
+def inline_ptx(text: str, constraints: str, tile: jax.Array, dtype: DTypeLike, pack: int) -> jax.Array:
+    """Applies PTX instructions to a tile, `pack` entries at a time."""
+    pltriton = own_back_end()
+    if pltriton is None:
+        return _inline_asm.bind(tile, asm=text, constraints=constraints, pack=pack, dtype=jnp.dtype(dtype))
+    result = [jax.ShapeDtypeStruct(tile.shape, dtype)]
+    return pltriton.elementwise_inline_asm(
+        text, args=[tile], constraints=constraints, pack=pack, result_shape_dtypes=result
     )[0]
 
 

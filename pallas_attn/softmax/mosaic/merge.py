@@ -22,14 +22,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.core.arrays import reciprocal, resize, round_up
+from pallas_attn.core.arrays import keep, reciprocal, resize, round_up
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.launch import launch
-from pallas_attn.gpu.refs import Ref, block
+from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.softmax.algebra import Logits, Options, SoftmaxState
 from pallas_attn.softmax.decoding import SplitResults
 
 _THREADS = 128  # of a warpgroup
+_SPLITS_AT_ONCE = 8  # if their number is traced
 
 
 def _kernel(
@@ -39,26 +40,46 @@ def _kernel(
     coords = splits.coords_of(lax.axis_index("block"), strip)
     values = block(coords.strip, strip)
     layout = plgpu.Layout.WG_STRIDED((strip,), vec_size=1) if strip == _THREADS else idioms.PER_COLUMN
-    at = [(split, *coords.folded_at) for split in range(splits.outs.shape[0])]
-    states = [SoftmaxState(*(ref[index] for ref in splits.states)) for index in at]
-    outs = [plgpu.load(splits.outs.at[*index, values], layout=layout, optimized=False) for index in at]
+    at_once = coords.splits if isinstance(coords.splits, int) else _SPLITS_AT_ONCE
 
-    initial = splits.initial_state(coords, logits)
-    row_max = functools.reduce(jnp.maximum, (state.row_max for state in states), initial.row_max)
-    initial_weight, *weights = (state.row_sum * logits.weights(state.row_max, row_max) for state in (initial, *states))
-    row_sum = functools.reduce(jnp.add, weights, initial_weight)
-    # An empty split has multiplied the row's first values by 0, and those may be NaN behind a window.
-    terms = (
-        weight * jnp.where(state.row_sum != 0, out.astype(jnp.float32), 0.0)
-        for weight, out, state in zip(weights, outs, states, strict=True)
-    )
-    out = functools.reduce(jnp.add, terms) * reciprocal(row_sum)
-    idioms.store_plain(out_ref.at[coords.row, coords.query, coords.head, values], out.astype(out_ref.dtype))
+    def add(step: Index, carry: tuple[jax.Array, SoftmaxState]) -> tuple[jax.Array, SoftmaxState]:
+        out, so_far = carry
+        states, outs = [], []
+        for index in range(at_once):
+            own = step * at_once + index
+            split = coords.first_split + (own if isinstance(own, int) else jnp.minimum(own, coords.splits - 1))
+            row_max, row_sum = (ref[splits.state_at(coords, split)] for ref in splits.states)
+            states.append(
+                SoftmaxState(row_max, row_sum if isinstance(own, int) else keep(own < coords.splits, row_sum))
+            )
+            view = splits.outs.at[*splits.out_at(coords, split), values]
+            outs.append(plgpu.load(view, layout=layout, optimized=False))
 
-    @pl.when(coords.strip == 0)
+        row_max = functools.reduce(jnp.maximum, (state.row_max for state in states), so_far.row_max)
+        rescale = logits.weights(so_far.row_max, row_max)
+        weights = [state.row_sum * logits.weights(state.row_max, row_max) for state in states]
+        # An empty split has multiplied the row's first values by 0, and those may be NaN behind a window.
+        terms = (
+            weight * jnp.where(state.row_sum != 0, part.astype(jnp.float32), 0.0)
+            for weight, part, state in zip(weights, outs, states, strict=True)
+        )
+        row_sum = functools.reduce(jnp.add, weights, so_far.row_sum * rescale)
+        return functools.reduce(jnp.add, terms, out * rescale), SoftmaxState(row_max, row_sum)
+
+    @pl.when(coords.is_wanted)
     def _() -> None:
-        state_refs.row_max[coords.row, coords.head, coords.query] = row_max
-        state_refs.row_sum[coords.row, coords.head, coords.query] = row_sum
+        start = plgpu.layout_cast(jnp.zeros(strip, jnp.float32), layout), splits.initial_state(coords, logits)
+        if isinstance(coords.splits, int):
+            out, state = add(0, start)
+        else:
+            out, state = lax.fori_loop(0, lax.div(coords.splits + (at_once - 1), at_once), add, start)
+        out = (out * reciprocal(state.row_sum)).astype(out_ref.dtype)
+        idioms.store_plain(out_ref.at[coords.row, coords.query, coords.head, values], out)
+
+        @pl.when(coords.strip == 0)
+        def _() -> None:
+            for ref, value in zip(state_refs, state, strict=True):
+                ref[coords.row, coords.head, coords.query] = value
 
 
 def merge(splits: SplitResults, options: Options) -> tuple[jax.Array, SoftmaxState]:

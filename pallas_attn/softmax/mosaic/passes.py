@@ -1,7 +1,7 @@
 """The `mosaic` implementation: the passes of `softmax/passes.py`, on the Hopper kernels."""
 
 from pallas_attn.softmax import passes
-from pallas_attn.softmax.algebra import Inputs, Options
+from pallas_attn.softmax.algebra import Inputs, Options, Outputs
 from pallas_attn.softmax.mask import Layout
 from pallas_attn.softmax.mosaic import backward, forward, merge
 
@@ -15,5 +15,5 @@ KERNELS = passes.Kernels(
 )
 
 
-def run(inputs: Inputs, layout: Layout, options: Options) -> passes.Outputs:
+def run(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
     return passes.run(KERNELS, inputs, layout, options)

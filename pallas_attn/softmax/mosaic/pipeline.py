@@ -278,7 +278,8 @@ def for_each_job(
 ) -> None:
     """The outer loop of every warpgroup."""
     if scheduler is None:
-        body(Job(tiled, buffers))
+        busy = tiled.work.busy_blocks(buffers.resident_loaded.shape[0] * WIDTH)
+        pl.when(isinstance(busy, int) or lax.axis_index("block") < busy)(lambda: body(Job(tiled, buffers)))
         return
     own = lax.axis_index("block")
 

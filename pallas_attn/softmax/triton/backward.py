@@ -12,6 +12,7 @@ The bias has a kernel of its own, which sums dS over the axes along which the bi
 of the result and loops over those axes, so nothing larger than the bias is ever stored.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -20,15 +21,23 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.core.arrays import ceil_div, shape_of, unravel
+from pallas_attn.core.arrays import ceil_div, keep, shape_of, unchunked, unravel
 from pallas_attn.gpu.refs import Ref, block
 from pallas_attn.gpu.triton import idioms
 from pallas_attn.gpu.triton.launch import launch
 from pallas_attn.softmax import pivot
 from pallas_attn.softmax.algebra import Options, delta_of, in_float32, score_gradients
 from pallas_attn.softmax.pivot import PivotState, RowSums
-from pallas_attn.softmax.triton.program import Config, ConfigTable, Program, choose_config, logits_view, tiled_work
-from pallas_attn.softmax.work import QueryGradients, TileCoords, Work
+from pallas_attn.softmax.triton.program import (
+    Config,
+    ConfigTable,
+    Program,
+    choose_config,
+    launch_jobs,
+    logits_view,
+    tiled_work,
+)
+from pallas_attn.softmax.work import QueryGradients, Work
 
 _CONFIGS: ConfigTable = {
     (2, 64): ((64, 64, 4, 3), (128, 32, 8, 2)),
@@ -47,21 +56,20 @@ _KeyGradients = tuple[Ref, Ref]  # dK and dV. A launch skips the one that is Non
 # The dQ kernel
 
 
-def _dq_kernel(config: Config, work: Work, results: QueryGradients) -> None:
+def _sum_dq(program: Program, _: None, results: QueryGradients) -> None:
+    work, config, coords = program.work, program.config, program.coords
     logits = config.logits
-    coords = work.coords_of(pl.program_id(0), config.resident)
-    program = Program(work, config, coords)
     key_head = lax.div(coords.head, work.group)
     own = coords.row, coords.head, program.tokens
     queries = program.load_resident()
     loss_scale = work.loss_scale_at(coords)
-    lse, lse_remainder, scaled_delta = program.statistics(coords.head, program.tokens)
+    lse, lse_remainder, scaled_delta = program.resident_statistics()
     if (given := work.delta_inputs) is not None:
         out = in_float32(*jax.tree.map(program.load_like_resident, (given.out, given.remainder)))
         delta = delta_of(out, queries.do_or_v, given.d_lse[own])
         if given.correction is not None:
             delta += given.correction[own]
-        results.delta[own] = delta
+        program.store_vector(results.delta, delta)
         scaled_delta = (delta if loss_scale is None else delta * loss_scale)[:, None]
 
     def step(is_partial: bool, tokens: pl.Slice, carry: tuple[jax.Array, PivotState]) -> tuple[jax.Array, PivotState]:
@@ -87,7 +95,7 @@ def _dq_kernel(config: Config, work: Work, results: QueryGradients) -> None:
     dq, pivots = dq * factor, pivot.unscaled(pivots, logits, loss_scale)
     if results.pivots is not None:
         for ref, vector in zip(jax.tree.leaves(results.pivots), jax.tree.leaves(pivots), strict=True):
-            ref[own] = vector
+            program.store_vector(ref, vector)
     if given is not None:
         sink_weights = None if given.sink_weights is None else given.sink_weights[own]
         excess = logits.scale * pivot.excess(pivots.sums, delta, given.d_lse[own], sink_weights)
@@ -100,23 +108,15 @@ def _dq_kernel(config: Config, work: Work, results: QueryGradients) -> None:
 
 def query_gradients(work: Work, options: Options) -> QueryGradients:
     config = choose_config(_CONFIGS, work, options)
-    return launch(
-        functools.partial(_dq_kernel, config),
-        name="softmax_query_gradients",
-        inputs=tiled_work(work, config),
-        outputs=work.query_gradients(work.q.shape, config.resident, options.logits),
-        grid=(work.blocks(config.resident),),
-        config=config.schedule,
-        backend=options.backend,
-    )
+    results = work.query_gradients(work.q.shape, config.resident, options.logits)
+    return launch_jobs(_sum_dq, "softmax_query_gradients", work, None, results, config, options.backend)
 
 
 # The dK/dV kernel
 
 
-def _dk_dv_kernel(config: Config, work: Work, results: _KeyGradients) -> None:
-    coords = work.coords_of(pl.program_id(0), config.resident)
-    program = Program(work, config, coords)
+def _sum_dk_and_dv(program: Program, _: None, results: _KeyGradients) -> None:
+    work, config, coords = program.work, program.config, program.coords
     keys = program.load_resident()
     loss_scale = work.loss_scale_at(coords)
 
@@ -126,7 +126,7 @@ def _dk_dv_kernel(config: Config, work: Work, results: _KeyGradients) -> None:
         def step(is_partial: bool, tokens: pl.Slice, sums: _KeyGradients) -> _KeyGradients:
             dk, dv = sums
             queries = program.load_streamed(head, tokens, is_partial)
-            statistics = program.statistics(head, tokens)
+            statistics = program.streamed_statistics(head, tokens, is_partial)
             scores, slope = program.scores(keys, queries, head, tokens, is_partial)
             weights = config.logits.weights(scores, statistics.lse, statistics.lse_remainder)
             if dv is not None:
@@ -145,22 +145,16 @@ def _dk_dv_kernel(config: Config, work: Work, results: _KeyGradients) -> None:
     sums = lax.fori_loop(0, work.streamed_heads, add_head, jax.tree.map(program.zeros, results))
     for ref, total, factor in zip(results, sums, config.logits.gradient_factors(loss_scale), strict=True):
         if ref is not None:
-            program.store_result(ref, total * factor)
+            # In a ragged batch a tile counts as full even if some of its keys lie past their cache's length.
+            is_seen = program.visible.start < program.visible.stop if work.is_ragged else None
+            program.store_result(ref, keep(is_seen, total * factor))
 
 
 def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
     config = choose_config(_CONFIGS, work, options)
 
     def launch_for(wanted: _KeyGradients) -> _KeyGradients:
-        return launch(
-            functools.partial(_dk_dv_kernel, config),
-            name="softmax_key_gradients",
-            inputs=tiled_work(work, config),
-            outputs=wanted,
-            grid=(work.blocks(config.resident),),
-            config=config.schedule,
-            backend=options.backend,
-        )
+        return launch_jobs(_sum_dk_and_dv, "softmax_key_gradients", work, None, wanted, config, options.backend)
 
     k, v = map(shape_of, work.resident)
     if max(work.head_dims) <= _WIDEST_PAIRED:
@@ -177,20 +171,29 @@ def _count_tiles(config: Config, shape: tuple[int, ...]) -> list[int]:
     return [batch, heads, ceil_div(queries, config.resident), ceil_div(keys, config.streamed)]
 
 
+def _logits_shape(config: Config, work: Work) -> tuple[int, int, int, int]:
+    """In a ragged batch each job counts as a row that has one tile of queries."""
+    batch, heads, queries, keys = work.logits_shape
+    if work.ragged is None:
+        return batch, heads, queries, keys
+    return work.ragged.most_jobs(queries, config.resident), heads, config.resident, keys
+
+
 def _bias_kernel(config: Config, work: Work, result: Ref) -> None:
     kept = _count_tiles(config, result.shape)
-    summed = [whole // part for whole, part in zip(_count_tiles(config, work.logits_shape), kept, strict=True)]
+    every = _count_tiles(config, _logits_shape(config, work))
+    summed = [whole // part for whole, part in zip(every, kept, strict=True)]
     coords = unravel(pl.program_id(0), *kept)
 
     def add_tile(step: jax.Array, total: jax.Array) -> jax.Array:
         row, head, query_tile, key_tile = map(jnp.add, coords, unravel(step, *summed))
-        program = Program(work, config, TileCoords.of(row, head, query_tile))
+        program = Program(work, config, work.coords_at(row, head, row if work.is_ragged else query_tile))
         tokens = block(key_tile, config.streamed)
 
         def add() -> jax.Array:
             queries = program.load_resident()
             keys = program.load_streamed(lax.div(head, work.group), tokens, is_partial=True)
-            statistics = program.statistics(head, program.tokens)
+            statistics = program.resident_statistics()
             scores, _ = program.scores(queries, keys, head, tokens, is_partial=True)
             weights = config.logits.weights(scores, statistics.lse, statistics.lse_remainder)
             # dP = dO V^T
@@ -212,18 +215,26 @@ def _bias_kernel(config: Config, work: Work, result: Ref) -> None:
 def bias_gradient(work: Work, options: Options) -> jax.Array:
     config = choose_config(_CONFIGS, work, options)
     bias = work.bias
-    batch, heads, _, keys = work.logits_shape
+    batch, heads, queries, keys = _logits_shape(config, work)
     result = shape_of(bias)
     if 1 in bias.shape[2:]:  # a small bias has too few tiles to fill the GPU, so XLA finishes its sums
-        lengths = (1, keys) if bias.shape[2] == 1 else bias.shape[2:]
+        lengths = (1, keys) if bias.shape[2] == 1 else (queries, bias.shape[3])
         result = jax.ShapeDtypeStruct((batch, heads, *lengths), jnp.float32)
+    elif work.is_ragged:
+        result = jax.ShapeDtypeStruct((batch, bias.shape[1], queries, keys), jnp.float32)
+    # Every tile of the result has a program, so this kernel needs ranges of tiles and no lists.
+    tiled = dataclasses.replace(tiled_work(dataclasses.replace(work, mask=None), config), mask=work.mask)
     sums: Ref = launch(
         functools.partial(_bias_kernel, config),
         name="softmax_bias_gradient",
-        inputs=tiled_work(work, config),
+        inputs=tiled,
         outputs=result,
         grid=(math.prod(_count_tiles(config, result.shape)),),
         config=config.schedule,
         backend=options.backend,
     )
+    if tiled.ragged is not None and tiled.ragged.jobs is not None and bias.shape[2] > 1:
+        # The jobs of one tile own different queries, so the order of this sum changes no bit.
+        of_tiles = jax.ops.segment_sum(sums, tiled.ragged.jobs.tile, ceil_div(bias.shape[2], config.resident))
+        sums = unchunked(of_tiles.swapaxes(0, 1), bias.shape[2], axis=1)[None]
     return sums.sum([axis for axis in range(4) if bias.shape[axis] == 1], keepdims=True).astype(bias.dtype)

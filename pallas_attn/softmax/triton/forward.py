@@ -17,13 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.core.arrays import power_of_two, reciprocal
-from pallas_attn.gpu.refs import Ref, block
+from pallas_attn.core.arrays import ceil_div, power_of_two, reciprocal
+from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton import idioms
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.softmax.algebra import EMPTY, LOWEST, Logits, Options, SoftmaxState, spread, with_remainder
 from pallas_attn.softmax.decoding import SplitResults
-from pallas_attn.softmax.triton.program import Config, ConfigTable, Program, choose_config, tiled_work
+from pallas_attn.softmax.triton.program import ConfigTable, Program, choose_config, launch_jobs
 from pallas_attn.softmax.work import ForwardResults, Work
 
 _CONFIGS: ConfigTable = {
@@ -37,11 +37,9 @@ _CONFIGS: ConfigTable = {
 _MERGE_TILE = 4096  # how many values a program of the merge holds: its splits times its columns
 
 
-def _kernel(config: Config, inputs: tuple[Work, SoftmaxState | None], results: ForwardResults) -> None:
-    work, initial = inputs
+def _attend(program: Program, initial: SoftmaxState | None, results: ForwardResults) -> None:
+    work, config, coords = program.work, program.config, program.coords
     out_ref, remainder_ref, state_refs = results
-    coords = work.coords_of(pl.program_id(0), config.resident)
-    program = Program(work, config, coords)
     key_head = lax.div(coords.head, work.group)
     queries = program.load_resident()
 
@@ -58,7 +56,7 @@ def _kernel(config: Config, inputs: tuple[Work, SoftmaxState | None], results: F
         # O = O * rescale + P V
         return out * spread(rescale, out) + config.dot(weights, keys.do_or_v), state
 
-    starts = EMPTY if initial is None else (ref[coords.row, coords.head] for ref in initial)
+    starts = EMPTY if initial is None else (ref[coords.sequence, coords.head] for ref in initial)
     state = SoftmaxState(*(jnp.full(config.resident, value, jnp.float32) for value in starts))
     out, state = program.over_tiles(step, (program.zeros(out_ref), state))
     out = out * spread(reciprocal(state.row_sum), out)
@@ -67,59 +65,66 @@ def _kernel(config: Config, inputs: tuple[Work, SoftmaxState | None], results: F
         program.store_result(remainder_ref, remainder)
     program.store_result(out_ref, out)
     for ref, vector in zip(state_refs, state, strict=True):
-        ref[*coords.result_at, program.tokens] = vector
+        program.store_vector(ref, vector)
 
 
 def attend(work: Work, initial: SoftmaxState | None, options: Options) -> ForwardResults:
     config = choose_config(_CONFIGS, work, options)
-    return launch(
-        functools.partial(_kernel, config),
-        name="softmax_forward",
-        inputs=(tiled_work(work, config), initial),
-        outputs=work.forward_results(config.resident),
-        grid=(work.blocks(config.resident),),
-        config=config.schedule,
-        backend=options.backend,
-    )
+    results = work.forward_results(config.resident)
+    return launch_jobs(_attend, "softmax_forward", work, initial, results, config, options.backend)
 
 
-def _merge_kernel(logits: Logits, strip: int, splits: SplitResults, results: tuple[Ref, SoftmaxState]) -> None:
-    """One program holds a strip of one query's value columns from every split."""
+def _merge_kernel(logits: Logits, at_once: int, splits: SplitResults, results: tuple[Ref, SoftmaxState]) -> None:
+    """One program merges a strip of one query's value columns. It loads `at_once` splits in each step."""
     out_ref, state_refs = results
-    count = splits.outs.shape[0]
+    strip = _strip_width(splits, at_once)
     coords = splits.coords_of(pl.program_id(0), strip)
-    every_split = pl.ds(0 * coords.row, power_of_two(count, least=1))  # Pallas refuses a static slice past the end
     values = block(coords.strip, strip)
-    is_split = idioms.inside(every_split, count)
     is_value = idioms.inside(values, out_ref.shape[3])
-    row_maxes = idioms.load(splits.states.row_max.at[every_split, *coords.folded_at], mask=is_split, other=LOWEST)
-    row_sums = idioms.load_rows(splits.states.row_sum.at[every_split, *coords.folded_at], is_split)
-    outs = idioms.load(
-        splits.outs.at[every_split, *coords.folded_at, values], mask=is_split[:, None] & is_value[None], other=0
-    )
 
-    initial = splits.initial_state(coords, logits)
-    row_max = jnp.maximum(row_maxes.max(), initial.row_max)
-    weights = row_sums * logits.weights(row_maxes, row_max)
-    row_sum = weights.sum() + initial.row_sum * logits.weights(initial.row_max, row_max)
-    out = (weights[:, None] * outs.astype(jnp.float32)).sum(0) * reciprocal(row_sum)
-    idioms.store(out_ref.at[coords.row, coords.query, coords.head, values], out.astype(out_ref.dtype), mask=is_value)
+    def add(step: Index, carry: tuple[jax.Array, SoftmaxState]) -> tuple[jax.Array, SoftmaxState]:
+        out, state = carry
+        some = pl.ds(coords.first_split + step * at_once, at_once)
+        is_split = idioms.inside(some, coords.first_split + coords.splits)
+        at = splits.state_at(coords, some)
+        row_maxes = idioms.load(splits.states.row_max.at[at], mask=is_split, other=LOWEST)
+        row_sums = idioms.load_rows(splits.states.row_sum.at[at], is_split)
+        view = splits.outs.at[*splits.out_at(coords, some), values]
+        outs = idioms.load(view, mask=is_split[:, None] & is_value[None], other=0).astype(jnp.float32)
 
-    @pl.when(coords.strip == 0)
+        row_max = jnp.maximum(row_maxes.max(), state.row_max)
+        weights = row_sums * logits.weights(row_maxes, row_max)
+        rescale = logits.weights(state.row_max, row_max)
+        out = out * rescale + (weights[:, None] * outs).sum(0)
+        return out, SoftmaxState(row_max, state.row_sum * rescale + weights.sum())
+
+    @pl.when(coords.is_wanted)
     def _() -> None:
-        state_refs.row_max[coords.row, coords.head, coords.query] = row_max
-        state_refs.row_sum[coords.row, coords.head, coords.query] = row_sum
+        start = jnp.zeros(strip, jnp.float32), splits.initial_state(coords, logits)
+        out, state = lax.fori_loop(0, ceil_div(coords.splits, at_once), add, start)
+        out = (out * reciprocal(state.row_sum)).astype(out_ref.dtype)
+        idioms.store(out_ref.at[coords.row, coords.query, coords.head, values], out, mask=is_value)
+
+        @pl.when(coords.strip == 0)
+        def _() -> None:
+            for ref, value in zip(state_refs, state, strict=True):
+                ref[coords.row, coords.head, coords.query] = value
+
+
+def _strip_width(splits: SplitResults, at_once: int) -> int:
+    return min(power_of_two(splits.outs.shape[3]), max(16, _MERGE_TILE // at_once))
 
 
 def merge(splits: SplitResults, options: Options) -> tuple[jax.Array, SoftmaxState]:
-    count, *_, value_dim = splits.outs.shape
-    strip = min(power_of_two(value_dim), max(16, _MERGE_TILE // power_of_two(count)))
+    at_once = power_of_two(ceil_div(splits.splits.most, splits.splits.rows), least=1 if splits.splits.is_even else 8)
+    strip = _strip_width(splits, at_once)
     return launch(
-        functools.partial(_merge_kernel, options.logits, strip),
+        functools.partial(_merge_kernel, options.logits, at_once),
         name="softmax_merge",
         inputs=splits,
         outputs=splits.results(),
         grid=(splits.blocks(strip),),
-        config=TritonConfig(),
+        config=TritonConfig(warps=4 if at_once * strip > _MERGE_TILE // 4 else 1),
         backend=options.backend,
+        aliases={leaf: leaf for leaf in range(len(jax.tree.leaves(splits.into)))},
     )

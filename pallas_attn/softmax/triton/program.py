@@ -6,6 +6,7 @@ A program keeps a tile of one side resident, and streams the other side past it 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +15,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.core.arrays import Tree, keep, power_of_two
+from pallas_attn.core.backend import Backend
 from pallas_attn.core.matmul import Matmul, kernel_matmul
-from pallas_attn.gpu.refs import Ref, block
+from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton import idioms
+from pallas_attn.gpu.triton.float8 import from_e4m3
 from pallas_attn.gpu.triton.idioms import flushed_exp2, has_large_shared_memory
-from pallas_attn.gpu.triton.launch import TritonConfig
+from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.softmax.algebra import Logits, Options, Statistics
 from pallas_attn.softmax.work import Side, TileCoords, Work
 
 _PRESETS = lax.DotAlgorithmPreset
+
+Extra = TypeVar("Extra")
+Results = TypeVar("Results")
 
 # The key is (bytes of an element, head dim). The value has (resident tokens, streamed tokens, warps, stages) twice:
 # for a GPU with large shared memory, and for any other.
@@ -73,7 +79,18 @@ def choose_config(table: ConfigTable, work: Work, options: Options) -> Config:
 
 def tiled_work(work: Work, config: Config) -> Work:
     """Prepares the arrays for a launch. Loads are masked by the segment ids, so `real_streamed` is not needed."""
-    return dataclasses.replace(work.in_tiles(config.resident, config.streamed), real_streamed=None)
+    # Triton has no type for e4m3 before sm_89, so the kernels take its bits.
+    streamed = jax.tree.map(lambda x: x.view(jnp.uint8) if x.dtype.itemsize == 1 else x, work.streamed)
+    return dataclasses.replace(work.in_tiles(config.resident, config.streamed), streamed=streamed, real_streamed=None)
+
+
+def _count_programs(work: Work, config: Config, backend: Backend) -> int:
+    """A ragged batch may have far fewer jobs than it has room for, and even an idle program takes time. So it gets a
+    program for each tile, and those take the further jobs in turn."""
+    blocks = work.blocks(config.resident)
+    if not work.is_ragged:
+        return blocks
+    return min(blocks, max(dataclasses.replace(work, ragged=None).blocks(config.resident), 4 * backend.device.cores))
 
 
 def _tile_mask(ref: Ref, valid: jax.Array | None) -> jax.Array | None:
@@ -118,14 +135,42 @@ def _load(view: Ref, mask: jax.Array | None) -> jax.Array:
     return idioms.load(view) if mask is None else idioms.load(view, mask=mask, other=np.zeros((), view.dtype))
 
 
+def launch_jobs(
+    body: Callable[["Program", Extra, Results], None],
+    name: str,
+    work: Work,
+    extra: Extra,
+    results: Results,
+    config: Config,
+    backend: Backend,
+) -> Results:
+    """Runs `body(program, extra_refs, result_refs)` for each resident tile."""
+    programs = _count_programs(work, config, backend)
+
+    def kernel(inputs: tuple[Work, Extra], results: Results) -> None:
+        work, extra = inputs
+        own = pl.program_id(0)
+        busy = work.busy_blocks(config.resident)
+
+        def run(turn: Index, _: None) -> None:
+            body(Program(work, config, work.coords_of(own + turn * programs, config.resident)), extra, results)
+
+        if isinstance(busy, int):
+            run(0, None)
+        else:
+            lax.fori_loop(0, lax.div(busy - own + (programs - 1), programs), run, None)
+
+    return launch(kernel, name, (tiled_work(work, config), extra), results, (programs,), config.schedule, backend)
+
+
 class Program:
-    """One resident tile of one row of the batch. Padding loads as 0, whatever the array holds there."""
+    """One resident tile of one sequence. Padding and other sequences load as 0, whatever the array holds there."""
 
     def __init__(self, work: Work, config: Config, coords: TileCoords) -> None:
         self.work = work
         self.config = config
         self.coords = coords
-        self.row = coords.row
+        self.row = coords.streamed_row
         self.tokens = block(coords.tile, config.resident)
         self.visible = self.work.visible_at(
             coords, read=lambda ref: ref[coords.row, self.tokens], indices=lambda: idioms.count(self.tokens)
@@ -147,55 +192,82 @@ class Program:
         rows = jnp.broadcast_to(self.row, keys.shape)
         return _load(*_pool_view(self.work.k, rows, jnp.maximum(keys, 0), key_head, keys >= 0))
 
+    def _is_own(self) -> jax.Array:
+        start, stop = self.work.own_range(self.coords)
+        inside = idioms.inside(self.tokens, stop)
+        return inside & (idioms.count(self.tokens) >= start) if self.work.is_ragged else inside
+
     def store_result(self, ref: Ref, tile: jax.Array) -> None:
         row, head = self.coords.result_at
-        view, mask = _head_view(ref, row, self.tokens, head, idioms.inside(self.tokens, ref.shape[1]))
+        view, mask = _head_view(ref, row, self.tokens, head, self._is_own())
         idioms.store(view, tile.astype(ref.dtype), mask=mask)
+
+    def store_vector(self, ref: Ref, vector: jax.Array) -> None:
+        """Stores a value for each resident query, in a [batch, heads, queries] array of whole tiles."""
+        mask = self._is_own() if self.work.is_ragged else None
+        idioms.store(ref.at[*self.coords.result_at, self.tokens], vector, mask=mask)
 
     def zeros(self, ref: Ref) -> jax.Array:
         """The initial value of an accumulator for the resident tile of `ref`."""
         return jnp.zeros((self.config.resident, power_of_two(ref.shape[3])), jnp.float32)
 
-    def load_streamed(self, head: jax.Array, tokens: pl.Slice, is_partial: bool) -> Side:
-        valid = idioms.inside(tokens, self.last_stop) if is_partial else None
-        if valid is not None and self.visible.streamed_ids is not None:
+    def _may_read(self, tokens: pl.Slice) -> jax.Array:
+        """Which tokens of a partial tile are safe to read. Freed pages and other sequences may lie before them."""
+        valid = idioms.inside(tokens, self.last_stop)
+        if self.work.pages is not None or self.work.is_ragged:
+            valid &= idioms.count(tokens) >= self.first_start
+        if self.visible.streamed_ids is not None:
             valid &= self.visible.streamed_ids[self.row, tokens] != 0
-        if self.work.pages is None:
-            return Side(*(_load(*_head_view(ref, self.row, tokens, head, valid)) for ref in self.work.streamed))
-        keys = idioms.count(tokens)
-        if valid is not None:  # pages behind the window may have been freed
-            valid &= keys >= self.first_start
-        if self.work.k.shape[1] % self.config.streamed == 0:  # the tile lies in one page, and needs no gather
-            page, offset = self.work.pages.locate(self.work.k, self.row, jnp.asarray(tokens.start))
+        return valid
+
+    def load_streamed(self, head: jax.Array, tokens: pl.Slice, is_partial: bool) -> Side:
+        valid = self._may_read(tokens) if is_partial else None
+        pages = self.work.pages
+        if pages is None:
+            views = [_head_view(ref, self.row, tokens, head, valid) for ref in self.work.streamed]
+        elif self.work.k.shape[1] % self.config.streamed == 0:  # the tile lies in one page, and needs no gather
+            page, offset = pages.locate(self.work.k, self.row, jnp.asarray(tokens.start))
             in_page = pl.ds(offset, self.config.streamed)
-            return Side(*(_load(*_head_view(pool, page, in_page, head, valid)) for pool in self.work.streamed))
-        pages, offsets = self.work.pages.locate(self.work.k, self.row, keys)
-        return Side(*(_load(*_pool_view(pool, pages, offsets, head, valid)) for pool in self.work.streamed))
+            views = [_head_view(pool, page, in_page, head, valid) for pool in self.work.streamed]
+        else:
+            places = pages.locate(self.work.k, self.row, idioms.count(tokens))
+            views = [_pool_view(pool, *places, head, valid) for pool in self.work.streamed]
+        tiles = (_load(*view) for view in views)
+        dtype, interpret = self.config.dot.dtype, self.config.interpret
+        return Side(*(from_e4m3(x, dtype, interpret=interpret) if x.dtype == jnp.uint8 else x for x in tiles))
 
     def _load_like_scores(self, ref: Ref, head: jax.Array, tokens: pl.Slice) -> jax.Array | None:
         if ref is None:
             return None
         if self.work.keys_are_resident:
-            return _load(*logits_view(ref, self.row, head, tokens, self.tokens)).T
-        return _load(*logits_view(ref, self.row, head, self.tokens, tokens))
+            return _load(*logits_view(ref, self.coords.row, head, tokens, self.tokens)).T
+        return _load(*logits_view(ref, self.coords.row, head, self.tokens, tokens))
 
     def scores(
         self, resident: Side, streamed: Side, head: jax.Array, tokens: pl.Slice, is_partial: bool
     ) -> tuple[jax.Array, jax.Array | None]:
         """A query head's masked scores, with the resident tokens in the rows, and the soft cap's slope."""
-        mask = self._load_like_scores(self.work.mask, head, tokens)
         bias = self._load_like_scores(self.work.bias, head, tokens)
         # S = Q K^T, or S^T = K Q^T
         scores, slope = self.config.logits.scores(self.config.dot(resident.q_or_k, streamed.q_or_k.T), bias)
-        if is_partial:
-            visible = self.visible.map(lambda vector: vector[:, None], lambda ref: ref[self.row, tokens][None])
-            scores = keep(visible.contains(idioms.count(tokens)[None]), scores, -jnp.inf)
-        return keep(mask, scores, -jnp.inf), slope
+        if not is_partial:
+            return scores, slope
+        visible = self.visible.map(lambda vector: vector[:, None], lambda ref: ref[self.row, tokens][None])
+        is_seen = visible.contains(idioms.count(tokens)[None], idioms.count(self.tokens)[:, None])
+        mask = self._load_like_scores(self.work.mask, head, tokens)
+        return keep(is_seen if mask is None else is_seen & mask, scores, -jnp.inf), slope
 
-    def statistics(self, head: jax.Array, queries: pl.Slice) -> Statistics:
-        """The lse and delta of these queries, shaped to broadcast with the scores."""
-        axis = 0 if self.work.keys_are_resident else 1
-        return jax.tree.map(lambda ref: jnp.expand_dims(ref[self.row, head, queries], axis), self.work.statistics)
+    def resident_statistics(self) -> Statistics:
+        """The lse and delta of the resident queries, shaped to broadcast with the scores."""
+        valid = self._is_own() if self.work.is_ragged else None
+        at = self.coords.row, self.coords.head, self.tokens
+        return jax.tree.map(lambda ref: idioms.load_rows(ref.at[at], valid)[:, None], self.work.statistics)
+
+    def streamed_statistics(self, head: jax.Array, queries: pl.Slice, is_partial: bool) -> Statistics:
+        """The same for streamed queries."""
+        valid = self._may_read(queries) if self.work.is_ragged and is_partial else None
+        at = self.row, head, queries
+        return jax.tree.map(lambda ref: idioms.load_rows(ref.at[at], valid)[None], self.work.statistics)
 
     def over_tiles(self, step: Callable[[bool, pl.Slice, Tree], Tree], carry: Tree) -> Tree:
         """Calls `step(is_partial, tokens, carry)` on each full streamed tile, and then on each partial one."""
@@ -205,7 +277,7 @@ class Program:
         def visit(is_partial: bool, index: jax.Array, carry: Tree) -> Tree:
             if is_partial:  # partial tiles lie on both sides of the full ones, so the index skips those
                 index = jnp.where(index < tile_range.full_start, index, index + full_tiles)
-            return step(is_partial, block(index, self.config.streamed), carry)
+            return step(is_partial, block(self.work.streamed_tile_at(self.coords, index), self.config.streamed), carry)
 
         carry = lax.fori_loop(tile_range.full_start, tile_range.full_stop, functools.partial(visit, False), carry)
         return lax.fori_loop(tile_range.start, tile_range.stop - full_tiles, functools.partial(visit, True), carry)
