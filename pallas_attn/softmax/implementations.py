@@ -103,7 +103,7 @@ def _mosaic_declines(call: Call, backend: Backend) -> Refusal | None:
         return Unsupported("it takes no key_range or cu_seqlens")
     if call.layout.page_table is not None and (k.shape[1] % 8 or k.shape[3] % 8 or v.shape[3] % 8):
         return Unsupported("it reads pools in place only if the page size and the head dims are multiples of 8")
-    return refusals.of_mosaic(backend, v.dtype) or refusals.too_wide(k.shape[3], v.shape[3], limit=256)
+    return refusals.of_mosaic(backend, v.dtype) or refusals.too_wide(k.shape[3], v.shape[3], limit=512)
 
 
 def _triton_declines(call: Call, backend: Backend) -> Refusal | None:

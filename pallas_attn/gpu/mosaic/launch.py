@@ -98,11 +98,13 @@ def _build(
         with jax.enable_x64(False):  # Kernels count in int32, and `vmap` traces this body outside the op's own context.
             kernel(input_refs, output_refs, jax.tree.map(as_views, buffers, allocated))
 
+    from pallas_attn.softmax.mosaic.tune import T
+    pair = dict(cluster=(2,), cluster_names=("pair",)) if T.get("pair") and "key" not in name else {}
     return plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=[buffers],  # type: ignore[list-item]  # any pytree will do
-        grid=(blocks,),
+        grid=(blocks,), **pair,
         grid_names=("block",),
         num_threads=warpgroups,
         thread_name="warpgroup",
@@ -122,7 +124,7 @@ def _bytes_of(buffers: object) -> int:
     for buffer in jax.tree.leaves(buffers):
         if isinstance(buffer, idioms.RefUnion):  # its members share their memory
             total += max(map(_bytes_of, buffer.refs))
-        elif not isinstance(buffer, plgpu.Barrier):  # each buffer starts at a multiple of 1 KiB
+        elif not isinstance(buffer, plgpu.Barrier | plgpu.ClusterBarrier):  # each buffer starts at a multiple of 1 KiB
             total += round_up(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize, 1024)
     return total
 

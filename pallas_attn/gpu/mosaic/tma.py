@@ -25,6 +25,7 @@ Reduction = Literal["add"] | None
 
 _TILE_ROWS = 8
 _WARPS = 4  # in a warpgroup
+_LARGEST_BOX = 256  # along each axis of a copy
 _DIM_STEP = 8  # TMA's strides are multiples of 16 bytes
 
 
@@ -49,16 +50,17 @@ def is_ragged(tokens: Ref) -> bool:
     return time % _TILE_ROWS != 0 or dim % WIDTH != 0
 
 
-def buffer_for(tokens: Ref, *shape: int) -> Ref:
+def buffer_for(tokens: Ref, *shape: int, swizzled: int = WIDTH) -> Ref:
     """Shared memory, [..., rows, columns], for tiles of an array or of another with the same time and dim.
 
-    In the kernel, TMA takes it as it comes, and all else takes `tiled(buffer)`.
+    In the kernel, TMA takes it as it comes, and all else takes `tiled(buffer)`. `swizzled` is the columns of one
+    swizzle. With fewer than 64, a ragged array's buffer must be just that wide.
     """
-    tiles = idioms.tiles(shape, tokens.dtype)
+    tiles = idioms.tiles(shape, tokens.dtype, swizzled)
     if not is_ragged(tokens):
         return tiles
     *leading, rows, columns = shape
-    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(2 * swizzled)  # type: ignore[abstract]
     if columns > WIDTH:  # else the tiles follow each other, as the rows of one strip do
         shape = *leading, rows // _TILE_ROWS, columns // WIDTH, _TILE_ROWS, WIDTH
     return idioms.RefUnion(tiles, plgpu.SMEM(shape, tokens.dtype, transforms=(swizzle,)))
@@ -100,6 +102,7 @@ class Tile:
     first_token: Index
     head: Index
     first_column: Index = 0
+    collective_axes: str | None = None
 
     def _view(self, first_row: Index, rows: int, first_column: int, columns: int) -> Ref:
         zero = 0 * self.row  # Pallas refuses a slice that passes the end if its start is a constant
@@ -114,8 +117,8 @@ class Tile:
             copy(self.tokens.at[place], buffer)
             return
 
-        if columns == WIDTH:
-            copy(self._view(0, rows, 0, WIDTH), buffer.untiled)
+        if columns <= WIDTH:
+            copy(self._view(0, rows, 0, columns), buffer.untiled)
             return
 
         # One warp would take longer to start all these copies than they take to run.
@@ -127,7 +130,13 @@ class Tile:
                     copy(piece, buffer.untiled.at[first + warp, strip])
 
     def load(self, buffer: Ref, barrier: Ref) -> None:
-        self._each_piece(buffer, lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier))
+        self._each_piece(buffer, lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier, collective_axes=self.collective_axes))
+
+    def prefetch(self, rows: int) -> None:
+        """Starts to bring this many tokens into L2."""
+        dim = self.tokens.shape[3]
+        for first in range(0, dim, _LARGEST_BOX):
+            plgpu.async_prefetch(self._view(0, rows, first, min(dim - first, _LARGEST_BOX)))
 
     def store(self, buffer: Ref, reduction: Reduction = None) -> None:
         def copy(array: Ref, buffer: Ref) -> None:

@@ -50,7 +50,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.core.arrays import Tree, chunked, round_up, shape_of
+from pallas_attn.core.arrays import LOG2_E, Tree, chunked, round_up, shape_of
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.gather import any_column, gather_rows
@@ -59,7 +59,7 @@ from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax import pivot
 from pallas_attn.softmax.algebra import Logits, Options, delta_of, in_float32, rounded, score_gradients, spread
-from pallas_attn.softmax.mosaic import panels, pipeline, wide_keys
+from pallas_attn.softmax.mosaic import panels, pipeline, wide_heads, wide_keys
 from pallas_attn.softmax.mosaic.pipeline import (
     DELTA,
     LSE,
@@ -67,9 +67,10 @@ from pallas_attn.softmax.mosaic.pipeline import (
     Consumer,
     Job,
     TiledWork,
-    TileScheduler,
     wait_for_tile,
 )
+from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
+from pallas_attn.softmax.mosaic.tune import T
 from pallas_attn.softmax.pivot import PivotState, RowSums
 from pallas_attn.softmax.work import DeltaInputs, QueryGradients, Work
 
@@ -105,13 +106,16 @@ def _compute_delta(consumer: Consumer, given: DeltaInputs, d_lse: jax.Array, bac
     The wait for the resident tokens stands between the loads and their use, so that all are in flight together.
     """
     job = consumer.job
-    out, remainder, d_out = (
-        gather_rows(array.at[job.row, :, job.head], consumer.token_indices(), backend, in_order=False)
-        for array in (given.out, given.remainder, job.work.resident.do_or_v)
-    )
-    consumer.wait_for_resident()
-    out, remainder, d_out = lax.optimization_barrier((out, remainder, d_out))
-    delta = delta_of(in_float32(out, remainder), d_out, d_lse)
+    matrices = [array.at[job.row, :, job.head] for array in (given.out, given.remainder, job.work.resident.do_or_v)]
+    dim = given.out.shape[3]
+    delta = -d_lse
+    for first in range(0, dim, pipeline.WIDEST_SUM):
+        parts = (matrix.at[:, first : min(first + pipeline.WIDEST_SUM, dim)] for matrix in matrices)
+        tiles = [gather_rows(part, consumer.token_indices(), backend, in_order=False) for part in parts]
+        if first == 0:
+            consumer.wait_for_resident()
+        out, remainder, d_out = lax.optimization_barrier(tiles)
+        delta = delta_of(in_float32(out, remainder), d_out, -delta)
     # The dO of padding may be NaN.
     return jnp.where(consumer.visible.start < consumer.visible.stop, delta, -d_lse)
 
@@ -147,25 +151,37 @@ def _add_to_dq(
     dq, pivots = carry
     interpret = options.backend.interpret
     q, d_out = consumer.resident()
+    q = getattr(consumer, "held", q)
     k = wait_for_tile(rings.q_or_k, step)
-    v = wait_for_tile(rings.do_or_v, step)
+    dp_first = T.get("dpfirst", pipeline.has_wide_heads(job.work))
+    v = None if T.get("latev") else wait_for_tile(rings.do_or_v, step)
 
     def compute_d_scores(products: Ref, d_weights: Ref) -> tuple[jax.Array, RowSums | None]:
-        # S = Q K^T
-        panels.add_transposed_product(products, q, k)
-        # dP = dO V^T
-        pending = panels.add_transposed_product(d_weights, d_out, v)
+        if dp_first:
+            panels.add_transposed_product(d_weights, d_out, v)
+            pending = panels.add_transposed_product(products, q, k)
+            d_weights = idioms.finished(d_weights, pending)
+            rings.do_or_v.release(step)
+            pending = 0
+        else:
+            # S = Q K^T
+            panels.add_transposed_product(products, q, k)
+            # dP = dO V^T
+            pending = panels.add_transposed_product(d_weights, d_out, v or wait_for_tile(rings.do_or_v, step))
         scores, slope = logits.scores(idioms.finished(products, pending))
         scores = consumer.apply_mask(scores, step)
 
         def exponentiate(scores: jax.Array) -> jax.Array:
+            if T.get("fma"):
+                return jnp.exp2(scores * (logits.unit * LOG2_E) - idioms.spread(lse * (logits.unit * LOG2_E), job.columns))
             return logits.weights(scores, idioms.spread(lse, job.columns))
 
         # For wide heads with no cap, the other consumer's products hide the exponentials, and a branch only costs time.
-        is_exposed = _is_narrow(job.work) or slope is not None
+        is_exposed = _is_narrow(job.work) or slope is not None or T.get("exposed")
         weights = _beside_wgmma(job, exponentiate, scores) if is_exposed else exponentiate(scores)
-        d_weights = idioms.finished(d_weights)
-        rings.do_or_v.release(step)
+        if not dp_first:
+            d_weights = idioms.finished(d_weights)
+            rings.do_or_v.release(step)
         exact = score_gradients(weights, d_weights, idioms.spread(delta, job.columns), None, loss_scale)
         d_scores = rounded(exact if slope is None else exact * slope, job.work.q.dtype, in_xla=interpret)
         return d_scores, None if slope is None else pivot.capped_sums(weights, exact, slope, d_scores)
@@ -179,7 +195,7 @@ def _add_to_dq(
             # sum(dS) = dS 1
             consumer.add_row_sums(row_sums, d_scores)
         # dQ += dS K
-        panels.add_product(total, d_scores, k)
+        panels.add_product(total, d_scores, consumer.own_columns(k))
 
         def update(pivots: PivotState) -> PivotState:
             sums = capped_sums or RowSums(d_scores.astype(jnp.float32).sum(1))
@@ -187,7 +203,7 @@ def _add_to_dq(
                 sums = RowSums(jnp.zeros_like(pivots.largest))
             return pivot.update(pivots, sums, _largest_with_column(d_scores), job.streamed_tile(step) * job.columns)
 
-        updated = _beside_wgmma(job, update, pivots)
+        updated = pivots if T.get("nopivot") else update(pivots) if T.get("inline") else _beside_wgmma(job, update, pivots)
         summed = idioms.finished(total) + dq if interpret else idioms.finished(total)
         if row_sums is not None:
             added = any_column(idioms.finished(row_sums), options.backend)
@@ -215,21 +231,26 @@ def _sum_dq(options: Options, consumer: Consumer, results: QueryGradients) -> No
         delta = _compute_delta(consumer, given, d_lse, options.backend)
         if given.correction is not None:
             delta += idioms.load_vector(given.correction.at[own])
-        idioms.store_plain(results.delta.at[own], delta)
+        if consumer.loads:
+            idioms.store_plain(results.delta.at[own], delta)
         scaled_delta = delta if loss_scale is None else delta * loss_scale
 
+    if T.get("qreg"):
+        consumer.held = [plgpu.load(panel, layout=idioms.TILE) for panel in consumer.resident().q_or_k]
     add_tile = functools.partial(_add_to_dq, options, consumer, (lse, scaled_delta, loss_scale))
     pivots = pivot.initial_state(jnp.zeros(WIDTH, jnp.float32), logits)
     pivots = jax.tree.map(lambda vector: plgpu.layout_cast(vector, PER_ROW), pivots)
-    dq, pivots = lax.fori_loop(0, job.steps, add_tile, (pipeline.zeros_for(results.dq), pivots))
+    dq, pivots = lax.fori_loop(0, job.steps, add_tile, (consumer.zeros_for(results.dq), pivots))
+    if T.get("direct"):
+        consumer.prefetch_next_tile()
 
     factor, _ = logits.gradient_factors(loss_scale)
     dq, pivots = dq * factor, pivot.unscaled(pivots, logits, loss_scale)
-    if results.pivots is not None:
+    if results.pivots is not None and consumer.loads:
         for ref, vector in zip(jax.tree.leaves(results.pivots), jax.tree.leaves(pivots), strict=True):
             idioms.store_plain(ref.at[own], vector)
-    if given is not None:
-        keys = job.work.k.at[job.row, :, lax.div(job.head, job.work.group)]
+    if given is not None and not T.get("nogather"):
+        keys = consumer.own_columns_of(job.work.k.at[job.row, :, lax.div(job.head, job.work.group)])
         # A row with no pivot reads the first key, which may be padding.
         pivot_keys = gather_rows(keys, pivots.key, options.backend).astype(jnp.float32)
         sink_weights = None if given.sink_weights is None else idioms.load_vector(given.sink_weights.at[own])
@@ -257,7 +278,10 @@ def _add_to_dk_and_dv(
     # S^T = K Q^T
     scores, slope = logits.scores(panels.transposed_product(k, q))
     statistics = wait_for_tile(statistics_ring, step)
-    weights = logits.weights(consumer.apply_mask(scores, step), idioms.per_column(statistics.at[LSE]))
+    if not T.get("fma"):
+      weights = logits.weights(consumer.apply_mask(scores, step), idioms.per_column(statistics.at[LSE]))
+    if T.get("fma"):
+        weights = jnp.exp2(consumer.apply_mask(scores, step) * (logits.unit * LOG2_E) - idioms.per_column(statistics.at[LSE]))
     rounded_weights = lax.optimization_barrier(weights.astype(dtype))
     if sum(total.shape[1] for total in sums) > 256 or job.columns > WIDTH:
         # P^T in float32 does not fit in registers beside dP^T, so dS^T is computed from the rounded copy.
@@ -291,7 +315,9 @@ def _sum_dk_and_dv(logits: Logits, consumer: Consumer, results: tuple[Ref, Ref])
     consumer.wait_for_resident()
     loss_scale = job.work.loss_scale_at(job.coords)
     add_tile = functools.partial(_add_to_dk_and_dv, logits, consumer, loss_scale)
-    sums = lax.fori_loop(0, job.steps, add_tile, tuple(map(pipeline.zeros_for, results)))
+    sums = lax.fori_loop(0, job.steps, add_tile, tuple(map(consumer.zeros_for, results)))
+    if T.get("direct"):
+        consumer.prefetch_next_tile()
     factors = logits.gradient_factors(loss_scale)
     for result, buffers, total, factor in zip(results, job.buffers.resident, sums, factors, strict=True):
         consumer.store_gradient(result, buffers, total * factor)
@@ -300,6 +326,8 @@ def _sum_dk_and_dv(logits: Logits, consumer: Consumer, results: tuple[Ref, Ref])
 
 def _prefetch_next_tile(consumer: Consumer) -> None:
     """The gradients are staged in the resident tokens' buffers, so TMA must have read them before the next load."""
+    if T.get("direct"):
+        return
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     consumer.prefetch_next_tile()
 
@@ -309,43 +337,47 @@ def _prefetch_next_tile(consumer: Consumer) -> None:
 
 def _kernel(
     consume: Callable[[Consumer, Results], None],
+    dim: int,
+    backend: Backend,
     inputs: tuple[TiledWork, TileScheduler | None],
     results: Results,
     buffers: Buffers,
 ) -> None:
     tiled, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident else (232, 40)
+    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident else T.get("regs", (232, 40))
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     take_roles(
-        Role(lambda: for_each_job(lambda job: consume(Consumer(job), results)), consumer_registers, consumers),
+        *pipeline.consumer_roles(for_each_job, lambda consumer: consume(consumer, results), tiled.work, dim, consumers, consumer_registers, backend),
         Role(lambda: for_each_job(pipeline.produce), producer_registers),
     )
 
 
 def _resident_rows(work: Work) -> int:
-    return min(round_up(work.resident_tokens, WIDTH), 2 * WIDTH)
+    return WIDTH if pipeline.has_wide_heads(work) else min(round_up(work.resident_tokens, WIDTH), 2 * WIDTH)
 
 
 def _launch(
-    consume: Callable[[Consumer, Results], None], work: Work, results: Results, columns: int, options: Options
+    consume: Callable[[Consumer, Results], None], work: Work, results: Results, dim: int, columns: int, options: Options
 ) -> Results:
     """Runs `consume(consumer, result_refs)` for each job. `columns` is the number of tokens in a streamed tile."""
     backend = options.backend
     rows = _resident_rows(work)
     consumers = rows // WIDTH
     tiled = pipeline.tiled_work(work, rows, columns, backend)
-    if not work.keys_are_resident and options.logits.soft_cap is None and _is_narrow(work):
+    if not work.keys_are_resident and options.logits.soft_cap is None and (_is_narrow(work) or T.get("ones")):
         tiled = pipeline.with_ones(tiled, columns)
-    scheduler = pipeline.schedule_tiles(work, rows, columns, backend.device.cores)
+    is_wide = pipeline.has_wide_heads(work)
+    readers = len(pipeline.split_columns(dim)) if is_wide else consumers
+    scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores)
     return launch(
-        functools.partial(_kernel, consume),
+        functools.partial(_kernel, consume, dim, backend),
         name="softmax_key_gradients" if work.keys_are_resident else "softmax_query_gradients",
         inputs=(tiled, scheduler),
         outputs=results,
-        buffers=next(filter(fits, pipeline.buffer_choices(tiled, columns, consumers=consumers, readers=consumers))),
-        blocks=pipeline.count_blocks(tiled.work, rows, scheduler),
-        warpgroups=consumers + 1,
+        buffers=next(filter(fits, pipeline.buffer_choices(tiled, columns, consumers=consumers, readers=readers))),
+        blocks=count_blocks(tiled.work, rows, scheduler),
+        warpgroups=readers + 1,
         backend=backend,
     )
 
@@ -363,10 +395,11 @@ def _whole_tiles(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
 def query_gradients(work: Work, options: Options) -> QueryGradients:
     # With wider tiles of keys, Q and dO are read from shared memory less often. But they need more registers.
     columns = 2 * WIDTH if max(work.head_dims) <= 128 and options.logits.soft_cap is None else WIDTH
+    columns = WIDTH // 2 if pipeline.has_wide_heads(work) else T.get("columns", columns)
     rows = _resident_rows(work)
     shape = _result_like(work.q, options).shape if work.computes_delta else _whole_tiles(work.q.shape, rows)
     results = work.query_gradients(shape, rows, options.logits)
-    results = _launch(functools.partial(_sum_dq, options), work, results, columns, options)
+    results = _launch(functools.partial(_sum_dq, options), work, results, work.head_dims[0], columns, options)
     return results._replace(dq=tma.result(results.dq, work.q))
 
 
@@ -385,10 +418,16 @@ def _count_head_splits(work: Work, rows: int, cores: int) -> int:
 
 
 def _launch_for_keys(work: Work, results: tuple[Ref, Ref], is_wide: bool, options: Options) -> tuple[Ref, Ref]:
+    if pipeline.has_wide_heads(work):
+        dk, dv = (
+            _launch(functools.partial(consume, options.logits), work, result, result.shape[3], WIDTH // 2, options)
+            for consume, result in zip((wide_heads.sum_dk, wide_heads.sum_dv), results, strict=True)
+        )
+        return dk, dv
     if is_wide:
         return wide_keys.key_gradients(work, results, options)
     columns = 2 * WIDTH if max(work.head_dims) <= WIDTH and options.logits.soft_cap is None else WIDTH
-    return _launch(functools.partial(_sum_dk_and_dv, options.logits), work, results, columns, options)
+    return _launch(functools.partial(_sum_dk_and_dv, options.logits), work, results, 0, columns, options)
 
 
 def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:

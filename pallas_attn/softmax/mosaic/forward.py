@@ -40,23 +40,54 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.core.arrays import reciprocal, resize, round_up
+from pallas_attn.core.arrays import LOG2_E, reciprocal, resize, round_up
 from pallas_attn.gpu.mosaic import idioms, tma
-from pallas_attn.gpu.mosaic.gather import any_column
+from pallas_attn.gpu.mosaic.gather import any_column, in_any_row_of_warp
 from pallas_attn.gpu.mosaic.idioms import PER_ROW, WIDTH
 from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import EMPTY, Options, SoftmaxState, rounded, spread
 from pallas_attn.softmax.mosaic import panels, pipeline
-from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Job, Staging, TiledWork, TileScheduler, wait_for_tile
+from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Job, Staging, TiledWork, wait_for_tile
+from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
+from pallas_attn.softmax.mosaic.tune import T
+from jax.experimental import pallas as pl
 from pallas_attn.softmax.work import ForwardResults, Work
 
 _Softmax = tuple[jax.Array, jax.Array, SoftmaxState]  # P, the rescale factors and the new state
 _Carry = tuple[jax.Array, jax.Array, SoftmaxState]  # O, the P whose product O still lacks, and the state
 
 
-def _consume(options: Options, initial: SoftmaxState | None, results: ForwardResults, job: Job) -> None:
-    consumer = Consumer(job)
+def _next_weights(options: Options, scores: jax.Array, state: SoftmaxState) -> _Softmax:
+    logits = options.logits
+    if not T.get("fma"):
+        return logits.next_weights(scores, state)
+    factor = logits.unit * LOG2_E
+    row_max = jnp.maximum(state.row_max, scores.max(1))
+    rescale = logits.weights(state.row_max, row_max)
+    offset = row_max * factor
+    if T["fma"] == 2:
+        is_huge = jnp.abs(offset) > 256.0
+        scores = lax.cond(
+            in_any_row_of_warp(is_huge, options.backend),
+            lambda scores: scores - spread(jnp.where(is_huge, row_max, 0.0), scores),
+            lambda scores: scores,
+            scores,
+        )
+        offset = jnp.where(is_huge, 0.0, offset)
+    weights = jnp.exp2(scores * factor - spread(offset, scores))
+    return weights, rescale, SoftmaxState(row_max, state.row_sum * rescale)
+
+
+def _rescaled(options: Options, out: jax.Array, rescale: jax.Array) -> jax.Array:
+    if not T.get("skip"):
+        return out * spread(rescale, out)
+    has_changed = in_any_row_of_warp(rescale != 1, options.backend)
+    return lax.cond(has_changed, lambda out: out * spread(rescale, out), lambda out: out, out)
+
+
+def _consume(options: Options, initial: SoftmaxState | None, results: ForwardResults, consumer: Consumer) -> None:
+    job = consumer.job
     consumer.wait_for_resident()
     out_ref, remainder_ref, state_refs = results
     keys = job.buffers.rings.q_or_k
@@ -66,7 +97,30 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
     round_to_output = functools.partial(rounded, dtype=out_ref.dtype, in_xla=options.backend.interpret)
     # In training, row_sum adds up the rounded P. Like O, it then lags one step behind.
     sums_rounded = job.work.saves_remainder
-    softmax_of = options.logits.next_weights if sums_rounded else options.logits.online_softmax
+
+    def softmax_of(scores, state):
+        weights, rescale, state = _next_weights(options, scores, state)
+        return weights, rescale, state if sums_rounded else state.with_weights(weights)
+
+    if T.get("qreg"):
+        held = [plgpu.load(panel, layout=idioms.TILE) for panel in consumer.resident().q_or_k]
+        consumer.prefetch_next_tile()
+
+    def queries():
+        return held if T.get("qreg") else consumer.resident().q_or_k
+
+    turns = job.buffers.turns
+
+    def take_turn():
+        if turns is not None:
+            plgpu.barrier_wait(turns.at[consumer.index])
+
+    def pass_turn():
+        if turns is not None:
+            plgpu.barrier_arrive(turns.at[lax.rem(consumer.index + 1, job.consumers)])
+
+    if turns is not None:
+        job.when_first(lambda: pl.when(consumer.index == job.consumers - 1)(pass_turn))
     sums_by_product = job.tiled.ones is not None
 
     def softmax(products: jax.Array, step: jax.Array, state: SoftmaxState) -> _Softmax:
@@ -74,26 +128,33 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
         scores, _ = options.logits.scores(products)
         result = lax.optimization_barrier(softmax_of(consumer.apply_mask(scores, step), state))
         # Waiting for K at this point also stops ptxas from moving the wait for P V ahead of the softmax.
-        lax.cond(step + 1 < job.steps, lambda: keys.wait(step + 1), consumer.prefetch_next_tile)
+        lax.cond(step + 1 < job.steps, lambda: keys.wait(step + 1), (lambda: None) if T.get("qreg") else consumer.prefetch_next_tile)
         return result
 
     def first_products(products: Ref) -> jax.Array:
         # S_0 = Q K_0^T
-        panels.add_transposed_product(products, consumer.resident().q_or_k, wait_for_tile(keys, first))
+        panels.add_transposed_product(products, queries(), wait_for_tile(keys, first))
         return idioms.finished(products)
 
     def advance(step: jax.Array, carry: _Carry) -> _Carry:
-        out, previous_weights, state = carry
+        out, previous_weights, state, owed = carry
         k = tma.tiled(keys.operand(step))
-        previous_v = wait_for_tile(values, step - 1)
+        previous_v = consumer.own_columns(wait_for_tile(values, step - 1))
+        take_turn()
 
         def multiply(products: Ref, total: Ref, row_sums: Ref = None) -> tuple[jax.Array, _Softmax]:
-            if can_set_accumulator:
+            if can_set_accumulator and not T.get("late"):
                 total[...] = out
             # S_j = Q K_j^T
-            panels.add_transposed_product(products, consumer.resident().q_or_k, k)
+            panels.add_transposed_product(products, queries(), k)
+            if T.get("turns") == 2:
+                pass_turn()
+            if T.get("late"):
+                total[...] = _rescaled(options, lax.optimization_barrier(out), owed)
             # O += P_{j-1} V_{j-1}
             pending = panels.add_product(total, previous_weights, previous_v)
+            if T.get("turns") == 1:
+                pass_turn()
             so_far = state
             if sums_by_product:
                 # row_sum += P_{j-1} 1
@@ -110,17 +171,21 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
         widths = [job.columns, out.shape[1]] + [pipeline.SUM_COLUMNS] * sums_by_product
         out, (weights, rescale, state) = idioms.with_accumulators(multiply, *widths)
         values.release(step - 1)
-        return out * spread(rescale, out), weights.astype(out_ref.dtype), state
+        if T.get("late"):
+            return out, weights.astype(out_ref.dtype), state, rescale
+        return _rescaled(options, out, rescale), weights.astype(out_ref.dtype), state, None
 
     # The prologue computes the first tile's P, and the loop takes the other tiles.
     starts = EMPTY if initial is None else (ref[job.row, job.head] for ref in initial)
     state = SoftmaxState(*(plgpu.layout_cast(jnp.full(WIDTH, value, jnp.float32), PER_ROW) for value in starts))
-    weights, _, state = softmax(idioms.with_accumulators(first_products, job.columns), first, state)
-    carry = pipeline.zeros_for(out_ref), weights.astype(out_ref.dtype), state
-    out, weights, state = lax.fori_loop(1, job.steps, advance, carry)
+    weights, owed, state = softmax(idioms.with_accumulators(first_products, job.columns), first, state)
+    carry = consumer.zeros_for(out_ref), weights.astype(out_ref.dtype), state, owed if T.get("late") else None
+    out, weights, state, owed = lax.fori_loop(1, job.steps, advance, carry)
+    if T.get("late"):
+        out = out * spread(owed, out)
 
     # The epilogue adds the last product, normalises O and stores it.
-    last_v = wait_for_tile(values, job.steps - 1)
+    last_v = consumer.own_columns(wait_for_tile(values, job.steps - 1))
 
     def add_last(total: Ref) -> None:
         # O += P V
@@ -139,11 +204,14 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
         else:
             consumer.store(remainder_ref, job.buffers.staging.remainder, remainder)
     for ref, vector in zip(state_refs, state, strict=True):
+      if consumer.loads:
         idioms.store_plain(ref.at[*job.coords.result_at, consumer.tokens], vector)
 
 
 def _store_out(consumer: Consumer, out_ref: Ref, out: jax.Array) -> None:
     """Stores O in strips of columns as wide as its staging buffer, which is usually all of it."""
+    if T.get("direct") or consumer.columns is not None:
+        return consumer.store_directly(out_ref, out)
     buffers = consumer.job.buffers.staging.out or consumer.job.buffers.resident.q_or_k
     width = sum(panel.shape[-1] for panel in tma.tiled(buffers))
     for first in range(0, out.shape[1], width):
@@ -160,11 +228,11 @@ def _kernel(
 ) -> None:
     tiled, initial, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (160, 32) if consumers == 3 else (232, 40)
+    consumer_registers, producer_registers = (160, 32) if consumers == 3 else T.get("regs", (232, 40))
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     consume = functools.partial(_consume, options, initial, results)
     take_roles(
-        Role(lambda: for_each_job(consume), consumer_registers, warpgroups=consumers),
+        *pipeline.consumer_roles(for_each_job, consume, tiled.work, tiled.work.head_dims[1], consumers, consumer_registers, options.backend),
         Role(lambda: for_each_job(pipeline.produce), producer_registers),
     )
 
@@ -172,6 +240,10 @@ def _kernel(
 def _tile_sizes(work: Work) -> tuple[int, int]:
     """The queries in a resident tile, and the keys in a streamed one."""
     key_dim, value_dim = work.head_dims
+    if pipeline.has_wide_heads(work):
+        return WIDTH, WIDTH // 2
+    if "tile" in T:
+        return T["tile"]
     # Narrow heads spend most of their time in the softmax, and leave registers for a third consumer to hide it.
     consumers = 3 if max(key_dim, value_dim) <= WIDTH else 2
     rows = min(round_up(work.resident_tokens, WIDTH), consumers * WIDTH)
@@ -195,13 +267,17 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
     backend = options.backend
     rows, columns = _tile_sizes(work)
     consumers = rows // WIDTH
-    scheduler = pipeline.schedule_tiles(work, rows, columns, backend.device.cores)
+    is_wide = pipeline.has_wide_heads(work)
+    readers = len(pipeline.split_columns(work.head_dims[1])) if is_wide else consumers
+    scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores)
     tiled = pipeline.tiled_work(work, rows, columns, backend)
-    if work.saves_remainder and max(work.head_dims) <= WIDTH:
+    if work.saves_remainder and (max(work.head_dims) <= WIDTH or T.get("ones")):
         tiled = pipeline.with_ones(tiled, columns)
     results = tiled.work.forward_results(rows)
     stagings = _staging_choices(tiled.work.q, results, consumers, is_persistent=scheduler is not None)
-    choices_for = functools.partial(pipeline.buffer_choices, tiled, columns, consumers=consumers, readers=consumers)
+    if is_wide or T.get("direct"):
+        stagings = [Staging()]
+    choices_for = functools.partial(pipeline.buffer_choices, tiled, columns, consumers=consumers, readers=readers)
     choices = choices_for(stagings=stagings)
     if work.saves_remainder:  # a buffer for the remainder saves more time than deeper rings do
         choices = itertools.chain(choices_for(stagings=stagings[:1]), choices)
@@ -211,8 +287,8 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
         inputs=(tiled, initial, scheduler),
         outputs=results,
         buffers=next(filter(fits, choices)),
-        blocks=pipeline.count_blocks(tiled.work, rows, scheduler),
-        warpgroups=consumers + 1,
+        blocks=count_blocks(tiled.work, rows, scheduler),
+        warpgroups=readers + 1,
         backend=backend,
     )
     sizes = {1: work.resident_tokens, 3: work.head_dims[1]}

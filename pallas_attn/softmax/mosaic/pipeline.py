@@ -3,8 +3,8 @@
 All four keep a tile of one side resident in shared memory, and stream the other side past it (see `work.py`). They
 differ in what their consumers compute, which is in their own files. This file has what they share, in this order:
 
-    the tile scheduler   assigns jobs to persistent blocks. A job is one resident tile of one head.
     inputs and buffers   the arrays as TMA needs them, and a block's shared memory and barriers
+    jobs                 one resident tile of one head each, which `scheduler.py` has assigned to the blocks
     the producer         one warpgroup, which copies each streamed array by TMA into a ring of buffers
     a consumer           one warpgroup, which loads 64 resident tokens, masks their scores and stores their results
 
@@ -18,7 +18,6 @@ differ in what their consumers compute, which is in their own files. This file h
 """
 
 import dataclasses
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +25,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -35,76 +33,21 @@ from pallas_attn.core.arrays import chunked, resize, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import PER_ROW, TILE, WIDTH, block
+from pallas_attn.gpu.mosaic.launch import Role
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import spread
-from pallas_attn.softmax.mask import Geometry
-from pallas_attn.softmax.mosaic import panels
+from pallas_attn.softmax.mosaic import masking, panels
+from pallas_attn.softmax.mosaic.scheduler import TileScheduler
+from pallas_attn.softmax.mosaic.tune import T
+from pallas_attn.gpu.mosaic.gather import scatter_rows
 from pallas_attn.softmax.mosaic.panels import Panels
 from pallas_attn.softmax.work import Side, TileCoords, Work
-
-# The tile scheduler
-
-_JOB_OVERHEAD = 96  # starting and finishing a job takes as long as streaming this many tokens
-
-
-class TileScheduler(NamedTuple):
-    """The jobs of each persistent block, in the order in which it runs them."""
-
-    jobs: Ref  # [blocks, most jobs + 1], with -1 after each block's last job
-    counts: Ref  # [blocks]
-
-
-class PersistentTile(NamedTuple):
-    """The position of a job in the list of a persistent block."""
-
-    job: jax.Array
-    next_job: jax.Array  # -1 after the last job
-    first_step: jax.Array  # the number of steps in the block's earlier jobs, which gives the rings' current slots
-
-
-def _count_streamed_tiles(geometry: Geometry, rows: int, columns: int) -> np.ndarray:
-    """How many tiles stream past each resident tile. This is the length of `Geometry.tile_range_of`, in NumPy."""
-    band = geometry.band
-    length = geometry.streamed
-    endless = geometry.resident + length
-    left, right = (endless if side is None else min(side, endless) for side in (band.left, band.right))
-    position = np.arange(0, geometry.resident, rows) + (0 if band.top_left else length - geometry.resident)
-    start = np.clip(position - left, 0, length) // columns
-    stop = -(-np.clip(position + rows + right, 0, length) // columns)
-    return np.maximum(stop - start, 1)
-
-
-def schedule_tiles(work: Work, rows: int, columns: int, blocks: int) -> TileScheduler | None:
-    """Assigns the jobs to `blocks` persistent blocks, or returns None if each job should get a block of its own.
-
-    A new block leaves the tensor cores idle until its first tiles arrive, whereas a persistent block loads them while
-    it finishes the previous job. But the GPU then no longer balances the load, and under a causal mask no round-robin
-    order is even for all shapes. So this function simulates the GPU's scheduler at trace time: each job in turn goes
-    to the block with the least work so far. That needs each job's length, which only a static mask gives.
-    """
-    if not work.has_static_ranges or work.blocks(rows) <= blocks:
-        return None
-    steps = _count_streamed_tiles(work.geometry, rows, columns)[work.tiles_in_order(rows)] * work.streamed_heads
-    costs = steps * columns + _JOB_OVERHEAD
-    loads = [(0, index) for index in range(blocks)]
-    shares: list[list[int]] = [[] for _ in range(blocks)]
-    for job, cost in enumerate(costs.tolist()):
-        load, index = loads[0]
-        shares[index].append(job)
-        heapq.heapreplace(loads, (load + cost, index))
-    counts = [len(share) for share in shares]
-    jobs = [share + [-1] * (max(counts) + 1 - len(share)) for share in shares]
-    return TileScheduler(jnp.asarray(np.array(jobs, np.int32)), jnp.asarray(np.array(counts, np.int32)))
-
-
-def count_blocks(work: Work, rows: int, scheduler: TileScheduler | None) -> int:
-    return work.blocks(rows) if scheduler is None else len(scheduler.counts)
-
 
 # Inputs and buffers
 
 SUM_COLUMNS = 8  # see `with_ones`
+WIDEST_SUM = 256  # the most columns of one accumulator that a consumer's registers hold
 LSE, DELTA = range(2)  # their order in `TiledWork.streamed_statistics`
 
 
@@ -134,6 +77,18 @@ def tiled_work(work: Work, rows: int, columns: int, backend: Backend) -> TiledWo
     assert work.statistics is not None
     vectors = [chunked(vector, columns, axis=2) for vector in (work.statistics.lse, work.statistics.delta)]
     return TiledWork(dataclasses.replace(work, statistics=None), has_padding, jnp.stack(vectors, 3))
+
+
+def has_wide_heads(work: Work) -> bool:
+    """Whether shared memory holds only 64 resident tokens, beside streamed tiles of 32."""
+    return max(work.head_dims) > WIDEST_SUM
+
+
+def split_columns(dim: int) -> list[range]:
+    """The columns of a result that each consumer sums, when they all share 64 resident tokens of wide heads."""
+    width = round_up(dim, WIDTH)
+    middle = round_up(width // 2, WIDTH)
+    return [range(width)] if width <= WIDEST_SUM else [range(middle), range(middle, width)]
 
 
 def with_ones(tiled: TiledWork, columns: int) -> TiledWork:
@@ -174,6 +129,8 @@ class Buffers(NamedTuple):
     loaded_with_padding: Side  # a barrier for each streamed array whose padding must be zeroed
     ones: Ref
     ones_loaded: Ref
+    turns: Ref = None
+    both_free: Ref = None
 
 
 def _run_length(work: Work, columns: int) -> int:
@@ -190,12 +147,13 @@ def buffer_choices(
     the forward kernel's choices, the best first.
     """
     work = tiled.work
-    resident = jax.tree.map(lambda array: panels.allocate(array, consumers, WIDTH), work.resident)
+    swizzled = math.gcd(columns, WIDTH)
+    resident = jax.tree.map(lambda array: panels.allocate(array, consumers, WIDTH, swizzled=swizzled), work.resident)
     has_padding = work.real_streamed is not None or work.streamed_lengths is not None
     runs = columns // _run_length(work, columns)
 
     def ring_for(array: Ref, depth: int) -> Ring[Panels]:
-        slots = panels.allocate(array, depth, columns)
+        slots = panels.allocate(array, depth, columns, swizzled=swizzled)
         return ring_of(slots, copies=len(slots) * runs, consumers=readers)
 
     def barrier_for(ring: Ring[Panels], *, clears: bool) -> Ref:
@@ -203,6 +161,7 @@ def buffer_choices(
 
     # With one slot for V the forward kernel would deadlock, as it waits for the next K while it still holds a V.
     depths = [(4, 4), (3, 3), (2, 2)] + ([(2, 1)] if work.is_backward else [])
+    depths = T.get("depths", depths)
     for (first_depth, second_depth), staging in itertools.product(depths, stagings or [Staging()]):
         first = ring_for(work.streamed.q_or_k, first_depth)
         second = ring_for(work.streamed.do_or_v, second_depth)
@@ -219,10 +178,20 @@ def buffer_choices(
             loaded_with_padding=Side(barrier_for(first, clears=work.is_backward), barrier_for(second, clears=True)),
             ones=None if tiled.ones is None else idioms.tiles((1, *tiled.ones.shape), tiled.ones.dtype),
             ones_loaded=None if tiled.ones is None else plgpu.Barrier(num_arrivals=1),
+            both_free=plgpu.ClusterBarrier(collective_axes=('pair',), num_barriers=8) if T.get('pair') and not work.keys_are_resident else None,
+            turns=plgpu.Barrier(num_arrivals=1, num_barriers=consumers) if T.get('turns') else None,
         )
 
 
 # Jobs
+
+
+class PersistentTile(NamedTuple):
+    """The position of a job in the list of a persistent block."""
+
+    job: jax.Array
+    next_job: jax.Array  # -1 after the last job
+    first_step: jax.Array  # the number of steps in the block's earlier jobs, which gives the rings' current slots
 
 
 def _rings_from_step(buffers: Buffers, first_step: jax.Array) -> Buffers:
@@ -254,6 +223,8 @@ class Job:
         self.steps = self.tiles * self.work.streamed_heads
 
     def coords_of(self, job: jax.Array) -> TileCoords:
+        if self.buffers.both_free is not None:
+            job = 2 * job + lax.axis_index("pair")
         return self.work.coords_of(job, self.consumers * WIDTH)
 
     def when_first(self, action: Callable[[], None]) -> None:
@@ -281,16 +252,15 @@ def for_each_job(
         busy = tiled.work.busy_blocks(buffers.resident_loaded.shape[0] * WIDTH)
         pl.when(isinstance(busy, int) or lax.axis_index("block") < busy)(lambda: body(Job(tiled, buffers)))
         return
-    own = lax.axis_index("block")
 
-    def run_job(count: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def run_job(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         index, first_step = carry
-        next_job = scheduler.jobs[own, count + 1]
+        next_job = scheduler.next_jobs[index]
         job = Job(tiled, buffers, PersistentTile(index, next_job, first_step))
         body(job)
         return next_job, first_step + job.steps
 
-    lax.fori_loop(0, scheduler.counts[own], run_job, (own, jnp.int32(0)))
+    lax.while_loop(lambda carry: carry[0] >= 0, run_job, (scheduler.first_jobs[lax.axis_index("block")], jnp.int32(0)))
 
 
 # The producer
@@ -307,24 +277,34 @@ def _locate_runs(job: Job, tile: jax.Array) -> list[tuple[jax.Array, jax.Array]]
 
 def _clear_padding(job: Job, slot: Panels, tile: jax.Array) -> None:
     """Zeroes a tile's padding. It may hold NaN, which a product would spread even at a weight of 0."""
-    parts = job.columns // WIDTH
-    for part in range(parts):
-        tokens = block(tile * parts + part)
-        for strip in panels.strips(tma.tiled(slot)):
-            if job.work.real_streamed is not None:
-                is_real = idioms.per_row(job.work.real_streamed.at[job.row, tokens]) > 0
-            else:
-                rows, _ = idioms.indices()
-                start, stop = job.real_range()
-                is_real = (rows >= start - tokens.start) & (rows < stop - tokens.start)
-            view = strip.at[block(part)]
-            values = plgpu.load(view, layout=TILE)
+    swizzled = math.gcd(job.columns, WIDTH)
+    shape = swizzled, swizzled
+    layout = plgpu.Layout.SMEM_GMEM_COPY(shape, job.work.q.dtype, swizzle=2 * swizzled)
+
+    @pl.loop(0, job.columns // swizzled)
+    def _(part: jax.Array) -> None:
+        tokens = pl.ds(tile * job.columns + part * swizzled, swizzled)
+        if job.work.real_streamed is not None:
+            flags = plgpu.load(job.work.real_streamed.at[job.row, tokens], layout=layout.reduce(1), optimized=False)
+            is_real = plgpu.layout_cast(lax.broadcast_in_dim(flags, shape, [0]), layout) > 0
+        else:
+            rows = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
+            start, stop = job.real_range()
+            is_real = (rows >= start - tokens.start) & (rows < stop - tokens.start)
+        for strip in panels.strips(tma.tiled(slot), swizzled):
+            view = strip.at[block(part, swizzled)]
+            values = plgpu.load(view, layout=layout)
             view[...] = jnp.where(is_real, values, jnp.zeros_like(values))
 
 
 def _fill_slot(job: Job, ring: Ring[Panels], runs: list[tma.Tile], step: jax.Array, with_padding: Ref) -> None:
     """Waits until the step's slot is free, and copies the tile into it. `with_padding` is a barrier or None."""
     ring.wait_for_release(step - ring.depth)
+    if job.buffers.both_free is not None:
+        free = job.buffers.both_free.at[ring.slot(step) + 4 * (ring is job.buffers.rings.do_or_v)]
+        plgpu.barrier_arrive(free)
+        plgpu.barrier_wait(free)
+        runs = [dataclasses.replace(run, collective_axes="pair") for run in runs]
     slot = ring.at(step)
     loaded = ring.barrier(step)
     tile = job.streamed_tile(step)
@@ -355,6 +335,13 @@ def produce(job: Job) -> None:
     if job.tiled.ones is not None:
         job.when_first(lambda: plgpu.copy_gmem_to_smem(job.tiled.ones, job.buffers.ones.at[0], job.buffers.ones_loaded))
 
+    if T.get("l2") and job.persistent is not None:
+        given = job.work.delta_inputs
+        rows = job.consumers * WIDTH
+        row, head = job.coords.resident_at
+        for array in job.work.resident.present + ([] if given is None else [given.out, given.remainder]):
+            tma.Tile(array, row, job.coords.tile * rows, head).prefetch(rows)
+
     @pl.loop(0, job.steps)
     def _(step: jax.Array) -> None:
         tile = job.streamed_tile(step)
@@ -383,28 +370,41 @@ def wait_for_tile(ring: Ring[Ref], step: jax.Array) -> Ref:
     return tma.tiled(ring.operand(step))
 
 
-def zeros_for(result: Ref) -> jax.Array:
-    """The initial value of a consumer's accumulator for this array."""
-    return idioms.zeros(round_up(result.shape[3], WIDTH))
-
-
 class Consumer:
     """One warpgroup's 64 resident tokens. They are in shared memory once `wait_for_resident` has returned.
 
-    With `shares_tokens`, the warpgroup loads nothing and reads the first consumer's tokens.
+    Usually each consumer has tokens of its own. Otherwise `loads` says whether this is the one that loads the tokens
+    which they all share. It may then sum only some `columns` of its result.
     """
 
-    def __init__(self, job: Job, *, shares_tokens: bool = False) -> None:
+    def __init__(self, job: Job, backend: Backend, *, loads: bool = True, columns: range | None = None) -> None:
         self.job = job
-        self.index: Index = 0 if shares_tokens else lax.axis_index("warpgroup")
+        self.backend = backend
+        self.loads = loads
+        self.columns = columns
+        self.index: Index = lax.axis_index("warpgroup") if job.consumers > 1 else 0
         self.tokens = block(job.coords.tile * job.consumers + self.index)
-        if not shares_tokens:
+        if loads:
             job.when_first(lambda: self._load(job.coords))
         self.visible = job.work.visible_at(
             job.coords,
             read=lambda ref: idioms.load_vector(ref.at[job.row, self.tokens]),
             indices=self.token_indices,
         )
+
+    def zeros_for(self, result: Ref) -> jax.Array:
+        """The initial value of the accumulator for this array."""
+        return idioms.zeros(round_up(result.shape[3], WIDTH) if self.columns is None else len(self.columns))
+
+    def own_columns(self, tile: Panels) -> Panels:
+        """The columns of a streamed tile that the accumulator needs."""
+        return tile if self.columns is None else panels.columns_of(tile, self.columns)
+
+    def own_columns_of(self, matrix: Ref) -> Ref:
+        """The same columns of a matrix in global memory, as far as it has them."""
+        if self.columns is None:
+            return matrix
+        return matrix.at[:, self.columns.start : min(self.columns.stop, matrix.shape[1])]
 
     def token_indices(self) -> jax.Array:
         return self.tokens.start + plgpu.broadcasted_iota(jnp.int32, (WIDTH,), 0, layout=PER_ROW)
@@ -450,17 +450,14 @@ class Consumer:
         tile = job.streamed_tile(step)
 
         def masked(scores: jax.Array) -> jax.Array:
+            first = tile * job.columns
             # In split-K, the one tile that an empty range takes may be visible, but it belongs to another split.
-            stop = jnp.minimum(self.visible.stop, job.tile_range.stop * job.columns)
-            # The bounds are made relative to the tile, so that the column indices are constants.
-            visible = self.visible._replace(
-                start=self.visible.start - tile * job.columns, stop=stop - tile * job.columns
-            )
-            if visible.streamed_ids is not None:
-                ids = idioms.per_column(visible.streamed_ids.at[job.row, block(tile, job.columns)])
-                visible = visible._replace(streamed_ids=ids)
-            visible = visible.map(lambda vector: idioms.spread(vector, job.columns))
-            return jnp.where(visible.contains(idioms.fresh_columns(job.columns)), scores, -jnp.inf)
+            stop = jnp.where(job.tile_range.start < job.tile_range.stop, self.visible.stop, 0)
+            scores = masking.hide(scores, masking.of_range(self.visible.start - first, stop - first, job.columns))
+            if self.visible.streamed_ids is not None and not T.get("noids"):
+                ids = idioms.per_column(self.visible.streamed_ids.at[job.row, block(tile, job.columns)])
+                scores = jnp.where(ids == idioms.spread(self.visible.resident_ids, job.columns), scores, -jnp.inf)
+            return scores
 
         is_full = (tile >= job.tile_range.full_start) & (tile < job.tile_range.full_stop)
         return lax.cond(is_full, lambda scores: scores, masked, scores)
@@ -473,12 +470,43 @@ class Consumer:
         plgpu.commit_smem()
         panels.store(tma.Tile(result, row, self.tokens.start, head, first_column), self._own(buffers))
 
+    def stored_tokens(self, length: int) -> jax.Array:
+        tokens = self.token_indices()
+        return jnp.where(tokens < length, tokens, -1)
+
+    def store_directly(self, result: Ref, tile: jax.Array) -> None:
+        row, head = self.job.coords.result_at
+        matrix = self.own_columns_of(result.at[row, :, head])
+        scatter_rows(matrix, self.stored_tokens(result.shape[1]), idioms.narrow(tile, result.dtype), self.backend)
+
     def store_gradient(self, result: Ref, buffers: Panels, gradient: jax.Array) -> None:
         """Like `store`. A float32 result is a partial sum in whole tiles, and is written straight from registers."""
         # Resident padding is not zeroed on loading. A NaN in it affects only its own row, which is zeroed here.
         is_real = spread(self.visible.start, gradient) < spread(self.visible.stop, gradient)
         gradient = jnp.where(is_real, gradient, 0.0)
-        if result.dtype == jnp.float32:
-            idioms.store_plain(result.at[self.job.row, self.tokens, self.job.head], gradient)
+        if result.dtype == jnp.float32 or T.get("direct") or self.columns is not None:
+            self.store_directly(result, gradient)
         else:
             self.store(result, buffers, gradient)
+
+
+def consumer_roles(
+    for_each: Callable[[Callable[[Job], None]], None],
+    consume: Callable[[Consumer], None],
+    work: Work,
+    dim: int,
+    consumers: int,
+    registers: int,
+    backend: Backend,
+) -> list[Role]:
+    """The warpgroups that run `consume` for each job, to sum a result of `dim` columns."""
+
+    def role(warpgroups: int, loads: bool = True, columns: range | None = None) -> Role:
+        def run(job: Job) -> None:
+            consume(Consumer(job, backend, loads=loads, columns=columns))
+
+        return Role(lambda: for_each(run), registers, warpgroups)
+
+    if not has_wide_heads(work):
+        return [role(consumers)]
+    return [role(1, loads=columns.start == 0, columns=columns) for columns in split_columns(dim)]

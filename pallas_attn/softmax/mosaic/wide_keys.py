@@ -42,7 +42,7 @@ from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import Logits, Options, score_gradients
 from pallas_attn.softmax.mosaic import panels, pipeline
-from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, Job, TiledWork, wait_for_tile
+from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, TiledWork, wait_for_tile
 from pallas_attn.softmax.work import Work
 
 
@@ -51,8 +51,8 @@ class _Buffers(NamedTuple):
     exchange: Ring[Ref]  # one slot for P^T in float32, which includes the soft cap's slope
 
 
-def _sum_dv(logits: Logits, job: Job, exchange: Ring[Ref], result: Ref) -> None:
-    consumer = Consumer(job)
+def _sum_dv(logits: Logits, consumer: Consumer, exchange: Ring[Ref], result: Ref) -> None:
+    job = consumer.job
     consumer.wait_for_resident()
     rings = job.buffers.rings
     statistics = rings.statistics
@@ -80,15 +80,15 @@ def _sum_dv(logits: Logits, job: Job, exchange: Ring[Ref], result: Ref) -> None:
         rings.do_or_v.release(step)
         return dv
 
-    dv = lax.fori_loop(0, job.steps, add_tile, pipeline.zeros_for(result))
+    dv = lax.fori_loop(0, job.steps, add_tile, consumer.zeros_for(result))
     # dV is staged in V's buffer. The dK warpgroup's last release shows that it has finished reading V.
     exchange.drain(job.steps, exchange.depth)
     _, factor = logits.gradient_factors(None)
     consumer.store_gradient(result, job.buffers.resident.do_or_v, dv * factor)
 
 
-def _sum_dk(logits: Logits, job: Job, exchange: Ring[Ref], result: Ref) -> None:
-    consumer = Consumer(job, shares_tokens=True)
+def _sum_dk(logits: Logits, consumer: Consumer, exchange: Ring[Ref], result: Ref) -> None:
+    job = consumer.job
     consumer.wait_for_resident()
     rings = job.buffers.rings
     statistics = rings.statistics
@@ -116,18 +116,19 @@ def _sum_dk(logits: Logits, job: Job, exchange: Ring[Ref], result: Ref) -> None:
         rings.q_or_k.release(step)
         return dk
 
-    dk = lax.fori_loop(0, job.steps, add_tile, pipeline.zeros_for(result))
+    dk = lax.fori_loop(0, job.steps, add_tile, consumer.zeros_for(result))
     factor, _ = logits.gradient_factors(loss_scale)
     consumer.store_gradient(result, job.buffers.resident.q_or_k, dk * factor)
 
 
-def _kernel(logits: Logits, tiled: TiledWork, results: tuple[Ref, Ref], buffers: _Buffers) -> None:
-    job = Job(tiled, buffers.pipeline)
+def _kernel(options: Options, tiled: TiledWork, results: tuple[Ref, Ref], buffers: _Buffers) -> None:
+    logits, backend = options.logits, options.backend
+    with_job = functools.partial(pipeline.for_each_job, tiled, None, buffers.pipeline)
     dk, dv = results
     take_roles(
-        Role(lambda: _sum_dv(logits, job, buffers.exchange, dv), 232),
-        Role(lambda: _sum_dk(logits, job, buffers.exchange, dk), 232),
-        Role(lambda: pipeline.produce(job), 40),
+        Role(lambda: with_job(lambda job: _sum_dv(logits, Consumer(job, backend), buffers.exchange, dv)), 232),
+        Role(lambda: with_job(lambda job: _sum_dk(logits, Consumer(job, backend, loads=False), buffers.exchange, dk)), 232),
+        Role(lambda: with_job(pipeline.produce), 40),
     )
 
 
@@ -137,7 +138,7 @@ def key_gradients(work: Work, results: tuple[Ref, Ref], options: Options) -> tup
     exchange = ring_of(plgpu.SMEM((1, WIDTH, WIDTH), jnp.float32, transforms=transforms), copies=1, consumers=1)
     choices = pipeline.buffer_choices(tiled, WIDTH, consumers=1, readers=2)
     return launch(
-        functools.partial(_kernel, options.logits),
+        functools.partial(_kernel, options),
         name="softmax_key_gradients",
         inputs=tiled,
         outputs=results,
