@@ -11,6 +11,7 @@ from pallas_attn.core.dispatch import explain
 from pallas_attn.delta.api import gated_delta_rule
 from pallas_attn.delta_states.api import gated_delta_states
 from pallas_attn.delta_step.api import gated_delta_rule_step
+from pallas_attn.latent.api import latent_attention
 from pallas_attn.linear.api import LinearState, linear_attention
 from pallas_attn.softmax.api import flash_attention
 from pallas_attn.softmax.jax_nn import dot_product_attention
@@ -28,6 +29,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_delta_rule_step",
     "gated_delta_states",
+    "latent_attention",
     "linear_attention",
     "merge_attention",
     "segment_ids_from_cu_seqlens",

@@ -60,6 +60,7 @@ def _main() -> int:
     for problem in sizes.with_channel_gates(time, heads, dim).values():
         results.append(_check(f"{problem.op.__name__}, channel gates", problem))
     results.append(_check("flash_attention, page table", sizes.in_pages(time, heads, dim)))
+    results.append(_check("latent_attention", sizes.on_latents(time, heads, dim)))
     if arguments.thorough:
         print("\nRandom calls. To repeat one, pass its seed and --draws 1.")
         results.append(report.report_trials(range(arguments.seed, arguments.seed + arguments.draws)))

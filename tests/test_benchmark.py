@@ -10,6 +10,7 @@ pytest.importorskip("matplotlib", reason="needs the bench extra")
 
 from benchmarks import contenders, manual, report, workers
 from benchmarks.cases.delta import Delta, DeltaStep
+from benchmarks.cases.latent import LatentStep
 from benchmarks.cases.layers import AttentionLayersStep, Convolution, DeltaLayer, DeltaLayersStep, LayersStep
 from benchmarks.cases.linear import Linear
 from benchmarks.cases.softmax import PagedSoftmaxStep, Softmax, SoftmaxStep
@@ -47,6 +48,7 @@ def test_a_wrong_result_is_not_timed():
         Softmax(2, 70, 2, 4, 16, 16, packed=True),
         SoftmaxStep(2, 70, 2, 4, 16, 16),
         PagedSoftmaxStep(2, 64, 2, 4, 16, 16, page_size=16),
+        LatentStep(2, 64, 1, 4, 24, 16, page_size=16),
         DeltaStep(2, 1, 2, 4, 16, 16),
         Convolution(2, 70, 2, 2, 16, 16),
         pytest.param(DeltaLayer(2, 70, 8, 16, 16, 16, "float16", features=32), marks=pytest.mark.flax),

@@ -14,6 +14,7 @@ from pallas_attn.testing import properties, tables
 from pallas_attn.testing.problems import Problem
 from tests.delta.problems import problem as delta_problem
 from tests.delta.problems import with_channel_gates
+from tests.latent import problems as latents
 from tests.linear.problems import NORMALISED
 from tests.linear.problems import problem as linear_problem
 from tests.softmax.problems import in_pages
@@ -53,6 +54,16 @@ def softmax():
     yield Problem(pa.flash_attention, arrays, pages, {"causal": True})
 
 
+def latent():
+    options = {"value_dim": 264, "scale": 0.1}
+    paged = latents.in_pages(latents.problem((9, [0, 1, 1, 8]), [283, 5, 70], keys=288, heads=20, dim=328), 48)
+    plain = latents.problem(2, [131, 7], keys=131, heads=35, dim=328) | {"kv_lengths": np.int32([131, 10**6])}
+    table = np.where(paged["page_table"] < 0, 10**9, paged["page_table"])
+    for arrays in plain, paged | {"page_table": table}, paged | {"cu_seqlens": np.int32([0, 10**9, -5, 8])}:
+        floats = {name: arrays.pop(name) for name in ("q", "latents")}
+        yield Problem(pa.latent_attention, floats, arrays, options)
+
+
 def others():
     draw, tokens = Draw(), delta_problem(131, **SIZES | {"heads": 1})
     arrays = delta_problem(3, **SIZES | {"batch": 4}) | {"state": draw.normal(3, 3, 40, 72)}
@@ -81,11 +92,15 @@ def run_kernels(group, implementation):
     ("group", "implementation"),
     [
         ("others", "triton"),
-        *((group, name) for group in ("delta", "linear", "channels", "softmax") for name in ("triton", "mosaic")),
+        *(
+            (group, name)
+            for group in ("delta", "linear", "channels", "softmax", "latent")
+            for name in ("triton", "mosaic")
+        ),
     ],
 )
 def test_the_sanitizer_finds_nothing(tool, group, implementation):
-    ours = [f"--kernel-name=kns={prefix}_" for prefix in ("delta", "linear", "channels", "softmax", "conv")]
+    ours = [f"--kernel-name=kns={prefix}_" for prefix in ("delta", "linear", "channels", "softmax", "latent", "conv")]
     sanitizer = [
         "compute-sanitizer",
         f"--tool={tool}",

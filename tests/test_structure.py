@@ -10,7 +10,7 @@ import pytest
 import pallas_attn as pa
 
 ROOT = pathlib.Path(__file__).parent.parent
-OPS = "conv", "delta", "delta_states", "delta_step", "linear", "softmax"
+OPS = "conv", "delta", "delta_states", "delta_step", "latent", "linear", "softmax"
 IMPLEMENTATIONS = {"reference", "xla", "triton", "mosaic", "cudnn", "jax_triton"}
 # The folders that each may import beside itself.
 BELOW = {
@@ -22,6 +22,7 @@ BELOW = {
     "delta": {"kda", "chunked", "gpu", "core"},
     "linear": {"kda", "chunked", "gpu", "core"},
     "softmax": {"gpu", "core"},
+    "latent": {"softmax", "gpu", "core"},
     "delta_step": {"delta", "chunked", "gpu", "core"},
     "decode": {"conv", "gpu", "core"},
     "flax": {"decode", *OPS, "chunked", "core"},

@@ -190,9 +190,13 @@ def without_gradient(launch: Callable[..., Outputs], options: HasBackend, *opera
 
 
 def _refuse_gradient(launch: Callable[..., object], options: HasBackend, saved: None, cotangents: object) -> NoReturn:
+    is_latent = options.backend.op == "latent_attention"
+    subject, for_training = (
+        ("latent_attention", "flash_attention") if is_latent else ("the decoding step", "gated_delta_rule")
+    )
     raise NotImplementedError(
-        f"The {options.backend.name!r} kernel of the decoding step has no gradient; "
-        "pass implementation='xla', or train with gated_delta_rule"
+        f"The {options.backend.name!r} kernel of {subject} has no gradient; "
+        f"pass implementation='xla', or train with {for_training}"
     )
 
 

@@ -12,6 +12,8 @@ from pallas_attn.flax.delta_layer import GatedDeltaNetCache
 from pallas_attn.flax.gated_delta_net import GatedDeltaNet
 from pallas_attn.flax.key_cache import AttentionCache, PagedAttentionCache
 from pallas_attn.flax.kimi_delta_attention import KimiDeltaAttention
+from pallas_attn.flax.latent_attention import LatentAttention
+from pallas_attn.flax.latent_cache import LatentCache, PagedLatentCache
 from pallas_attn.flax.linear import LinearAttention, LinearAttentionCache
 from pallas_attn.flax.mamba2 import Mamba2, Mamba2Cache
 
@@ -22,10 +24,13 @@ __all__ = [
     "GatedDeltaNet",
     "GatedDeltaNetCache",
     "KimiDeltaAttention",
+    "LatentAttention",
+    "LatentCache",
     "LinearAttention",
     "LinearAttentionCache",
     "Mamba2",
     "Mamba2Cache",
     "PagedAttentionCache",
+    "PagedLatentCache",
     "attention_fn",
 ]

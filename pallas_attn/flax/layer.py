@@ -350,7 +350,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
 
     def _context(self, arrays: CallArrays, cache: Cache | None, heads: LocalHeads) -> Context:
         slots = arrays.slots
-        pool = 0 if cache is None else len(cache.last_id)
+        pool = 0 if cache is None else cache.last_id.shape[0]
         sequences = None
         if arrays.x is not None and arrays.cu_seqlens is not None:
             if cache is not None and slots is None:

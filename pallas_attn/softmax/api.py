@@ -216,7 +216,7 @@ def flash_attention(
     if time_axis is not None:
         _check_ring(mask=mask, bias=bias, page_table=page_table, kv_lengths=kv_lengths, cu_seqlens=cu_seqlens)
     if page_table is not None:
-        check_pages(page_table, kv_lengths, inputs.k, _reach_of_rows(inputs.q, band, cu_seqlens, key_range))
+        check_pages(page_table, kv_lengths, inputs.k, reach_of_rows(inputs.q, band, cu_seqlens, key_range))
 
     call = Call(inputs, layout, band, logits, wanted.lse or time_axis is not None, wanted.max_logit)
     tables = implementations.fastest_first(implementations.IMPLEMENTATIONS, call)
@@ -336,7 +336,7 @@ def _check_ring(**arguments: object) -> None:
             raise ValueError(f"{name} cannot be given with sequence_axis or with split time; {advice} instead")
 
 
-def _reach_of_rows(q: jax.Array, band: Band, cu_seqlens: object, key_range: object) -> int | np.ndarray | None:
+def reach_of_rows(q: jax.Array, band: Band, cu_seqlens: object, key_range: object) -> int | np.ndarray | None:
     """How many of its last keys each row is sure to need. None is all of them."""
     if key_range is not None or checks.is_traced(cu_seqlens):
         return 0

@@ -30,12 +30,13 @@ class Problem(NamedTuple):
     @property
     def tokens(self) -> np.ndarray:
         """An array with the call's time axis and dtype."""
-        return self.arrays["x" if "x" in self.arrays else "k"]
+        return next(self.arrays[name] for name in ("x", "k", "latents") if name in self.arrays)
 
     @property
     def has_gradients(self) -> bool:
         """The kernels that only decode have none."""
-        return self.op is not pallas_attn.gated_delta_rule_step and "page_table" not in self.layout
+        only_decodes = self.op in (pallas_attn.gated_delta_rule_step, pallas_attn.latent_attention)
+        return not only_decodes and "page_table" not in self.layout
 
     def call(self, arrays: Keywords, layout: Keywords) -> Results:
         return self.op(**arrays, **layout, **self.options)
@@ -281,6 +282,34 @@ def softmax_of_many_queries(draw: CallDraw) -> Problem:
     return Problem(pallas_attn.flash_attention, arrays, {}, draw.some(soft_cap=5.0, scale=0.05))
 
 
+def latent(draw: CallDraw) -> Problem:
+    """Decoding, drafts, a chunk or a ragged batch, on a plain cache, on pages, or on the call's own latents."""
+    sizes = draw.sizes
+    dims = ((576, 512), (576, 512), (320, 256), (200, 136), (64, 64)) if draw.large else ((48, 32), (24, 24), (40, 12))
+    dim, value_dim = draw.pick(*dims)
+    heads = draw.pick(1, 3, 16, 20, 32, 64, 128) if draw.large else draw.pick(1, 3, 20)
+    queries = draw.pick(1, 1, 3, 8, min(sizes.time, 100))
+    batch, rows, keys = sizes.batch, sizes.batch, sizes.time
+    layout: Keywords = {}
+    if draw.is_packed:
+        batch, rows, queries = 1, draw.pick(1, 4, 9), queries + 4
+        layout["cu_seqlens"] = np.array([0, *np.sort(draw.random.integers(queries + 1, size=rows))], np.int32)
+    if draw.chance(0.8):
+        layout["kv_lengths"] = draw.random.integers(keys + 1, size=rows, dtype=np.int32)
+    elif draw.is_packed:
+        rows, keys = 1, queries
+    if "kv_lengths" in layout and draw.chance(0.6):
+        page_size = draw.pick(8, 16, 48, 64, 256)
+        pages = 1 + keys // page_size
+        table = draw.random.integers(rows * pages, size=(rows, pages), dtype=np.int32)
+        table[np.arange(pages) * page_size >= layout["kv_lengths"][:, None]] = draw.pick(-1, rows * pages)
+        layout["page_table"], rows, keys = table, rows * pages, page_size
+    shapes = {"q": (batch, queries, heads, dim), "latents": (rows, keys, dim)}
+    arrays = {name: draw.normal(*shape).astype(sizes.dtype) for name, shape in shapes.items()}
+    options = {"value_dim": value_dim, "scale": dim**-0.5, "causal": draw.chance(0.75)} | draw.some(return_lse=True)
+    return Problem(pallas_attn.latent_attention, arrays, layout, options)
+
+
 def convolution(draw: CallDraw) -> Problem:
     sizes = draw.sizes
     taps = draw.pick(2, 3, 4, 4, 8)
@@ -299,7 +328,7 @@ OPS = {make.__name__: make for make in (delta, linear, softmax, convolution, sta
 # These calls run on kernels, or parts of kernels, of their own, so they are not left to chance.
 VARIANTS = {
     make.__name__: make
-    for make in (delta_with_channel_gates, linear_with_channel_gates, linear_with_shared_keys, softmax_in_pages)
+    for make in (delta_with_channel_gates, linear_with_channel_gates, linear_with_shared_keys, softmax_in_pages, latent)
 }
 # For the property `sums`.
 LONG_SUMS = {"softmax": softmax_of_many_queries}

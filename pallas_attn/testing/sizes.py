@@ -62,6 +62,16 @@ def in_pages(time: int, heads: int, dim: int = 128) -> Problem:
     return Problem(pallas_attn.flash_attention, arrays, layout, {})
 
 
+def on_latents(time: int, heads: int, dim: int = 128) -> Problem:
+    """One token of decoding from a compressed cache that is not full, in DeepSeek's proportions."""
+    draw = Draw(3)
+    width = 4 * dim + dim // 2
+    arrays = {"q": draw.normal(1, 1, heads, width), "latents": draw.normal(1, time, width)}
+    arrays = {name: array.astype(jnp.bfloat16) for name, array in arrays.items()}
+    options = {"value_dim": 4 * dim, "scale": width**-0.5}
+    return Problem(pallas_attn.latent_attention, arrays, {"kv_lengths": np.array([time - 3], np.int32)}, options)
+
+
 def _grown(arrays: Keywords, batch: int) -> dict[str, jax.Array]:
     """`batch` rows of 32 heads, of which all but the last of each are 0."""
 

@@ -7,6 +7,7 @@ from pallas_attn.core.device import current_device
 from pallas_attn.delta import implementations as delta
 from pallas_attn.delta_states import implementations as delta_states
 from pallas_attn.delta_step import implementations as delta_step
+from pallas_attn.latent import implementations as latent
 from pallas_attn.linear import implementations as linear
 from pallas_attn.softmax import implementations as softmax
 from pallas_attn.testing.problems import Problem
@@ -18,6 +19,7 @@ _TABLES = {
     "gated_delta_rule": delta,
     "gated_delta_rule_step": delta_step,
     "gated_delta_states": delta_states,
+    "latent_attention": latent,
     "linear_attention": linear,
 }
 

@@ -8,7 +8,7 @@ from tests.support.running import Draw
 
 nnx = pytest.importorskip("flax.nnx", reason="needs the flax extra")
 
-from pallas_attn.flax import Attention, GatedDeltaNet, KimiDeltaAttention, LinearAttention, Mamba2  # noqa: E402
+from pallas_attn.flax import Attention, GatedDeltaNet, KimiDeltaAttention, LatentAttention, LinearAttention, Mamba2  # noqa: E402
 
 FEATURES = 12
 KINDS = {
@@ -18,6 +18,10 @@ KINDS = {
     "linear": (LinearAttention, {"num_kv_heads": 2}),
     "normalised": (LinearAttention, {"feature_map": "elu+1", "normalize": True, "use_decay": False}),
     "softmax": (Attention, {"num_kv_heads": 2, "normalize_qk": True, "use_bias": True}),
+    "latent": (
+        LatentAttention,
+        {"kv_rank": 10, "query_rank": 6, "rope_interleave": True, "position_scale": (0.3, 8), "use_bias": True},
+    ),
     "windowed": (Attention, {"window": 6, "rope_dim": 4}),
     "elaborate": (
         Attention,
@@ -34,7 +38,7 @@ KINDS = {
     ),
 }
 OTHER_KINDS = {"wide_window": (Attention, {"window": 13, "num_kv_heads": 2, "use_sinks": True})}  # for serving alone
-each_layer = pytest.mark.parametrize("kind", ["delta", "kimi", "mamba", "linear", "softmax"])
+each_layer = pytest.mark.parametrize("kind", ["delta", "kimi", "mamba", "linear", "softmax", "latent"])
 
 
 def layer_of(kind, seed=0, **options):
@@ -49,7 +53,9 @@ def shaken(layer):
 
 
 def cache_for(layer, batch, capacity=40):
-    return layer.init_cache(batch, capacity) if isinstance(layer, Attention) else layer.init_cache(batch)
+    return (
+        layer.init_cache(batch, capacity) if isinstance(layer, Attention | LatentAttention) else layer.init_cache(batch)
+    )
 
 
 def tokens(batch, time):
@@ -59,7 +65,19 @@ def tokens(batch, time):
 def with_lora(layer):
     """Wraps each of the layer's projections."""
     rngs = nnx.Rngs(1)
-    for name in "query", "key", "value", "gate", "write", "decay", "gate_down", "decay_down", "out":
+    for name in (
+        "query",
+        "key",
+        "value",
+        "gate",
+        "write",
+        "decay",
+        "gate_down",
+        "decay_down",
+        "latent",
+        "query_down",
+        "out",
+    ):
         if (base := getattr(layer, name, None)) is not None:
             inputs, outputs = base.matrix.shape
             setattr(layer, name, nnx.LoRA(inputs, 2, outputs, base_module=base, rngs=rngs))

@@ -91,4 +91,5 @@ def tiny_model(model_type, **options):
     pytest.importorskip("torch", reason="needs torch")
     transformers = pytest.importorskip("transformers", reason="needs transformers")
     config = tiny_config(model_type, **options)
-    return with_drawn_weights(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    auto = transformers.AutoModel if model_type == "mistral4" else transformers.AutoModelForCausalLM  # it has no entry
+    return with_drawn_weights(auto.from_config(config, attn_implementation="eager"))

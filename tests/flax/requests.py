@@ -64,7 +64,7 @@ class Run:
         if self.table is None:
             return
         self.table[slot] = -1
-        free = np.setdiff1d(np.arange(len(self.pool.keys)), self.table[[*self.requests, slot]])
+        free = np.setdiff1d(np.arange(len(self.pool[0])), self.table[[*self.requests, slot]])
         self.table[slot] = np.concatenate([shared, self.random.permutation(free)])[: self.table.shape[1]]
         self.pool = self.pool._replace(page_table=self.table.copy())
 
@@ -92,8 +92,8 @@ class Run:
 
     def fork(self):
         for source, target in zip(self.random.permutation(list(self.requests)), self.free_slots()[:1], strict=False):
-            shares = self.table is not None and self.layer.window is None
-            full_pages = len(self.requests[source].seen) // self.pool.keys.shape[1] if shares else 0
+            shares = self.table is not None and getattr(self.layer, "window", None) is None
+            full_pages = len(self.requests[source].seen) // self.pool[0].shape[1] if shares else 0
             self.give_pages(target, self.table[source, :full_pages] if shares else ())
             self.requests[target] = self.requests[source]
             self.pool = fork(self.layer, self.pool, np.int32([-1, source]), np.int32([source, target]))

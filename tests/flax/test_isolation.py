@@ -16,7 +16,7 @@ from tests.support.running import ON_GPU, ids_from
 pytestmark = pytest.mark.flax
 ROWS = np.int32([0, 1, 2])
 SEVENS = np.full((3, 11), 7, np.int32)
-NAMES = ["delta", "kimi", "mamba", "linear", "softmax", "ring", "wide_ring", "paged"]
+NAMES = ["delta", "kimi", "mamba", "linear", "softmax", "ring", "wide_ring", "paged", "paged_latent"]
 
 
 def copy_of(pool):

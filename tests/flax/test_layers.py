@@ -281,7 +281,7 @@ def test_explain_takes_a_layer():
         assert pa.explain(layer_of("linear", implementation="xla"), x).chosen == "xla"
 
 
-@pytest.mark.parametrize("kind", ["delta", "normalised", "softmax"])
+@pytest.mark.parametrize("kind", ["delta", "normalised", "softmax", "latent"])
 def test_a_decoding_step_exports_with_any_batch(kind):
     pytest.importorskip("flatbuffers", reason="jax.export serialises with it")
     layer = layer_of(kind, implementation="xla")

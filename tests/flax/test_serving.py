@@ -30,6 +30,7 @@ POOLS = {
     "ring": ("windowed", 6, None),
     "wide_ring": ("wide_window", 16, None),
     "paged": ("elaborate", LONGEST, 16),
+    "paged_latent": ("latent", LONGEST, 16),
     "paged_ring": ("windowed", 32, 16),
     "wide_paged_ring": ("wide_window", 24, 8),
 }
@@ -49,7 +50,7 @@ def pool_for(layer, capacity, page_size, rows=ROWS):
         pool = layer.init_cache(rows, capacity)
     else:
         pool = layer.init_paged_cache(rows, capacity, pages=rows * capacity // page_size + 2, page_size=page_size)
-    return pool._replace(keys=np.full_like(pool.keys, np.nan), values=np.full_like(pool.values, np.nan))
+    return pool._replace(**{name: np.full_like(x, np.nan) for name, x in pool._asdict().items() if x.ndim > 2})
 
 
 def with_own_pages(pool):
@@ -119,7 +120,7 @@ def are_nan(layer, pool, slots, segment_id=None):
     return np.isnan(y).all((1, 2)).tolist()
 
 
-@pytest.mark.parametrize("name", ["delta", "linear", "softmax", "ring", "paged"])
+@pytest.mark.parametrize("name", ["delta", "linear", "softmax", "ring", "paged", "paged_latent"])
 def test_rejected_tokens_and_bad_indices_change_no_other_row(name):
     layer, pool = filled(name)
     rows = np.int32([0, 1, 2])
@@ -177,7 +178,7 @@ def test_a_draft_takes_positions():
 
 
 @pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
-@pytest.mark.parametrize(("name", "devices"), [("delta", 2), ("mamba", 4), ("linear", 4), ("paged", 4)])
+@pytest.mark.parametrize(("name", "devices"), [("delta", 2), ("mamba", 4), ("linear", 4), ("paged", 4), ("paged_latent", 2)])
 def test_a_pool_with_split_heads(name, devices):
     """Four devices do not divide the two key heads."""
 
@@ -192,7 +193,7 @@ def test_a_pool_with_split_heads(name, devices):
     with jax.set_mesh(mesh_of(model=devices)):
         specs = (
             layer.partition_specs("model"),
-            layer.cache_specs(None, "model", **{"paged": True} if name == "paged" else {}),
+            layer.cache_specs(None, "model", **{"paged": True} if "paged" in name else {}),
         )
         layer, pool = jax.device_put((layer, pool), specs)
         got = run(layer, pool)
@@ -213,7 +214,8 @@ def test_bad_input(kind):
         return jax.eval_shape(lambda: layer.draft(x, cache_for(layer, 3), slots=slots)[1])
 
     draft = draft_of(layer)
-    narrow = draft._replace(tokens=draft.tokens | {"value": jnp.zeros((2, 4, 1, 1))})
+    field = "latent" if kind == "latent" else "value"
+    narrow = draft._replace(tokens=draft.tokens | {field: jnp.zeros((2, 4, 1, 1))})
     foreign = draft_of(layer_of("softmax" if kind == "linear" else "linear"))
     for message, run in {
         "slots needs a cache": lambda: layer(x, slots=slots),
@@ -226,7 +228,7 @@ def test_bad_input(kind):
         "counts must lie from 0 to the number of tokens, 4": lambda: jax.eval_shape(
             lambda draft: layer.accept(draft, np.int32([0, 5])), draft
         ),
-        "draft.value must have shape": lambda: jax.eval_shape(layer.accept, narrow, slots),
+        f"draft.{field} must have shape": lambda: jax.eval_shape(layer.accept, narrow, slots),
         "from another kind of layer": lambda: jax.eval_shape(layer.accept, foreign, slots),
         "sources must lie below the pool's size, 3": lambda: layer.fork(pool, np.int32([3]), np.int32([0])),
         "slots must lie below the pool's size, 3": lambda: layer.reset(pool, np.int32([3])),
@@ -270,7 +272,7 @@ CALL_SHAPES = jax.ShapeDtypeStruct((2, 16, FEATURES), "bfloat16"), jax.ShapeDtyp
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("target", [80])
-@pytest.mark.parametrize("name", ["delta", "mamba", "linear", "wide_ring", "paged"])
+@pytest.mark.parametrize("name", ["delta", "mamba", "linear", "wide_ring", "paged", "paged_latent"])
 def test_the_cost_follows_the_rows_used_and_not_the_pool(target, name):
     """No step of the program makes a second array of a pool's size."""
     layer, pool = serving_shapes(name, rows=2**16)

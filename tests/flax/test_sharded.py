@@ -45,7 +45,7 @@ def assert_same(got, want):
     pa.testing.assert_close(jax.tree.leaves(got), jax.tree.leaves(want), limit=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["kimi", "mamba", "linear", "softmax"])  # The example splits a GatedDeltaNet.
+@pytest.mark.parametrize("kind", ["kimi", "mamba", "linear", "softmax", "latent"])  # The example splits a delta net.
 def test_data_tensor_and_context_parallelism_at_once(kind):
     time = ("time", "data") if kind == "softmax" else "time"
     layer, x, split = layer_of(kind), tokens(2, 64), PartitionSpec(None if "data" in time else "data", time)

@@ -1,0 +1,1 @@
+"""Latent attention: softmax attention of many heads over one compressed cache."""
