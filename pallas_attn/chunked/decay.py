@@ -66,18 +66,18 @@ class Decay(NamedTuple):
     @property
     def decay_from_start(self) -> jax.Array:
         summed = jnp.cumsum(self.g) if self.summed is None else self.summed
-        return _exp_where(None if self.first is None else self.first < 0, summed)
+        return self._exp_where(None if self.first is None else self.first < 0, summed)
 
     @property
     def decay_chunk(self) -> jax.Array:
         total = jnp.sum(self.g) if self.summed_last is None else self.summed_last
-        return _exp_where(None if self.first_last is None else self.first_last < 0, total)
+        return self._exp_where(None if self.first_last is None else self.first_last < 0, total)
 
     @property
     def between(self) -> jax.Array:
         if self.summed is None:
-            return _exp_where(self.visible, log_between(self.g))
-        return _exp_where(self.visible, self.summed[:, None] - self.summed[None, :])
+            return self._exp_where(self.visible, log_between(self.g))
+        return self._exp_where(self.visible, self.summed[:, None] - self.summed[None, :])
 
     @property
     def decay_to_end(self) -> jax.Array:
@@ -88,12 +88,14 @@ class Decay(NamedTuple):
             exponent = keep(t > j, self.g[None, :]).sum(1)
         else:
             exponent = self.summed_last - self.summed
-        return _exp_where(None if self.first_last is None else token >= self.first_last, exponent)
+        return self._exp_where(None if self.first_last is None else token >= self.first_last, exponent)
 
+    def exp(self, exponent: jax.Array) -> jax.Array:
+        return jnp.exp(exponent)
 
-def _exp_where(mask: jax.Array | None, exponent: jax.Array) -> jax.Array:
-    """Masks before the exponential: a hidden entry may overflow, and would make the gradient NaN."""
-    return jnp.exp(keep(mask, exponent, -jnp.inf))
+    def _exp_where(self, mask: jax.Array | None, exponent: jax.Array) -> jax.Array:
+        """Masks before the exponential: a hidden entry may overflow, and would make the gradient NaN."""
+        return self.exp(keep(mask, exponent, -jnp.inf))
 
 
 def gate_gradient(
@@ -118,3 +120,9 @@ def gate_gradient(
     t, other = i, j
     by_token = jnp.where(other >= t, by_reader[None, :], by_writer[None, :])
     return (by_token + keep(other + 1 == t, spanning[None, :])).sum(1) + by_state
+
+
+def gate_gradient_of_tokens(by_reader: Float[Array, " C"], by_writer: Float[Array, " C"]) -> Float[Array, " C"]:
+    """The two middle sums of `gate_gradient`."""
+    t, other = indices(len(by_reader), len(by_reader))
+    return jnp.where(other >= t, by_reader[None, :], by_writer[None, :]).sum(1)

@@ -1,5 +1,8 @@
 """What the delta rule and KDA share: the UT transform, l2norm, and the gradient of beta."""
 
+import functools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,13 +22,29 @@ class Gradients(NamedTuple):
 
     dq: jax.Array
     dk: jax.Array
-    dg: jax.Array
-    d_beta: jax.Array | None  # None for GLA
+    dg: jax.Array | None = None
+    d_beta: jax.Array | None = None  # None for GLA
 
 
 def l2norm(x: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + L2NORM_EPSILON)
+
+
+def sum_of_squares(blocks: Sequence[jax.Array]) -> jax.Array:
+    """Of each row of a matrix that is given as blocks of columns."""
+    return functools.reduce(operator.add, (jnp.square(block.astype(jnp.float32)).sum(1) for block in blocks))
+
+
+class Norms(NamedTuple):
+    """The factors by which l2norm scales the rows of Q and of K."""
+
+    q: jax.Array
+    k: jax.Array
+
+    @staticmethod
+    def of(q: Sequence[jax.Array], k: Sequence[jax.Array]) -> "Norms":
+        return Norms._make(lax.rsqrt(sum_of_squares(blocks) + L2NORM_EPSILON) for blocks in (q, k))
 
 
 def unit_rows(x: Float[Array, "*rows K"], real: jax.Array | None) -> Float[Array, "*rows K"]:

@@ -34,10 +34,18 @@ class Matmul:
         return lax.dot(left, right, precision=self.precision, preferred_element_type=jnp.float32)
 
 
+class _InterpretedMatmul(Matmul):
+    """The same values. XLA on a CPU cannot multiply bfloat16 matrices in some layouts, so they are widened first."""
+
+    def __call__(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        left, right = (self.round(tile).astype(jnp.float32) for tile in (left, right))
+        return lax.dot(left, right, precision=lax.Precision.HIGHEST)
+
+
 def kernel_matmul(backend: Backend, dtype: DTypeLike) -> Matmul:
     """The product inside a kernel, which keeps 16-bit operands as they are."""
     if jnp.dtype(dtype).itemsize == 2:
-        return Matmul(dtype, lax.Precision.DEFAULT)
+        return (_InterpretedMatmul if backend.interpret else Matmul)(dtype, lax.Precision.DEFAULT)
     return float32_matmul(backend, dtype)
 
 

@@ -25,19 +25,24 @@ The papers' WY form multiplies T in before the scan, and includes beta:
 
 We never form U and W, as that would write two more arrays of the size of v and k to memory. Leaving beta out of
 V_new keeps dbeta computable where beta is 0.
+
+This file solves a chunk and differentiates it. `chunked/steps.py` takes the last three formulas' step.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_attn.chunked.decay import Decay, gate_gradient
+from pallas_attn.chunked.decay import Decay, gate_gradient_of_tokens
 from pallas_attn.chunked.recurrence import CommonOptions
+from pallas_attn.chunked.steps import KeyBlocks, PairProducts, ScaledRows, StateProducts, Step
 from pallas_attn.chunked.ut_transform import (
     Gradients,
+    Norms,
     beta_gradient,
     dithered,
     invert_unit_lower,
@@ -82,159 +87,159 @@ def with_l2norm_applied(inputs: Inputs, real: jax.Array | None, options: Options
     return inputs._replace(q=q, k=k), dataclasses.replace(options, l2norm=False)
 
 
+# The solve
+
+
+class Scales(NamedTuple):
+    """Each token's factors. They include those of l2norm, so the kernels multiply q and k as they lie in memory."""
+
+    q_read: jax.Array  # scale * decay_from_start
+    k_read: jax.Array  # decay_from_start
+    k_to_end: jax.Array  # decay_to_end
+    k_write: jax.Array  # decay_to_end * beta
+
+
 class Solved(NamedTuple):
     """All of a chunk that depends on neither the values nor the state."""
 
     inverse: jax.Array  # T
     scores: jax.Array  # P
-    decay_from_start: jax.Array
-    write: jax.Array  # decay_to_end * beta
+    scales: Scales
     decay_chunk: jax.Array
+
+    def step(self, q: KeyBlocks, k: KeyBlocks) -> Step:
+        q_read, k_read, _, k_write = self.scales
+        operands = ScaledRows(q, q_read), ScaledRows(k, k_read), ScaledRows(k, k_write)
+        return Step(*operands, (self.decay_chunk,) * len(k), self.inverse, self.scores)
+
+
+def _normalised(norms: Norms | None, qk: jax.Array, kk: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Applies l2norm's factors to the rows and columns of Q K^T and K K^T, or of their gradients."""
+    if norms is None:
+        return qk, kk
+    return qk * norms.q[:, None] * norms.k[None, :], kk * norms.k[:, None] * norms.k[None, :]
 
 
 def solve(
-    q: Float[Array, "C K"],
-    k: Float[Array, "C K"],
+    qk: Float[Array, "C C"],
+    kk: Float[Array, "C C"],
     beta: Float[Array, " C"],
     decay: Decay,
+    norms: Norms | None,
     scale: float,
     dot: Matmul,
     inverse_dot: Matmul,
 ) -> Solved:
-    """D is applied after the inverse, which is the same, as D[i, j] = gamma_i / gamma_j is a similarity transform.
+    """From Q K^T and K K^T.
 
-    So no decay, however strong, can take the inverse's operands out of float16's range.
+    D is applied after the inverse, which is the same, as D[i, j] = gamma_i / gamma_j is a similarity transform. So no
+    decay, however strong, can take the inverse's operands out of float16's range.
     """
-    i, j = indices(len(k), len(k))
-    # T = D * (I + strict(K K^T) beta)^-1
-    lower = keep(decay.visible & (i > j), dot(k, k.T) * -beta[None, :])
-    lower = invert_unit_lower(lower, inverse_dot)
-    inverse = jnp.where(i == j, 1.0, dithered(lower * decay.between, i, dot.dtype))
+    i, j = indices(*kk.shape)
+    qk, kk = _normalised(norms, qk, kk)
+    between = decay.between
     # P = scale * (Q K^T) * D beta
-    scores = dot(q, k.T) * decay.between * (scale * beta)[None, :]
-    return Solved(
-        dot.round(inverse), dot.round(scores), decay.decay_from_start, decay.decay_to_end * beta, decay.decay_chunk
-    )
+    scores = dot.round(qk * between * (scale * beta)[None, :])
+    # T = D * (I + strict(K K^T) beta)^-1
+    lower = invert_unit_lower(keep(decay.visible & (i > j), kk * -beta[None, :]), inverse_dot)
+    inverse = dot.round(jnp.where(i == j, 1.0, dithered(lower * between, i, dot.dtype)))
+
+    q_norm, k_norm = (1.0, 1.0) if norms is None else norms
+    from_start, k_to_end = decay.decay_from_start, decay.decay_to_end * k_norm
+    scales = Scales(scale * q_norm * from_start, k_norm * from_start, k_to_end, k_to_end * beta)
+    return Solved(inverse, scores, scales, decay.decay_chunk)
 
 
-def new_values(
-    dot: Matmul, solved: Solved, k: Float[Array, "C K"], v: Float[Array, "C V"], state: Float[Array, "K V"]
-) -> Float[Array, "C V"]:
-    # V_new = T (V - decay_from_start * K S)
-    return dot(solved.inverse, v.astype(jnp.float32) - solved.decay_from_start[:, None] * dot(k, state))
+def log_bound(k_squares: Float[Array, " C"], beta: Float[Array, " C"], decay: Decay) -> Float[Array, ""]:
+    """An upper bound on the log of the norm of the chunk's map of the state, from each token's |k|^2.
+
+    A token multiplies the state by exp(g) (I - beta k k^T), and log max(1, x) is at most max(0, x - 1).
+    """
+    total = jnp.sum(decay.g + jnp.maximum(jnp.abs(1 - beta * k_squares) - 1, 0.0))
+    return total if decay.first_last is None else jnp.where(decay.first_last < 0, total, -jnp.inf)
 
 
-def next_state(
-    dot: Matmul, solved: Solved, k: Float[Array, "C K"], v_new: Float[Array, "C V"], state: Float[Array, "K V"]
-) -> Float[Array, "K V"]:
-    # S' = decay_chunk * S + K^T (decay_to_end * beta * V_new)
-    return solved.decay_chunk * state + dot(k.T, solved.write[:, None] * v_new)
+# The gradients of q, k, g and beta. With V_new and dV known, these are the gradients of linear attention with two sets
+# of readers: the queries, whose cotangent is dO, and the keys, which read just before their own write and whose
+# cotangent is -dV. The factors of l2norm count as constants here.
 
 
-def chunk_new_values(
-    dot: Matmul, solved: Solved, k: Float[Array, "C K"], v: Float[Array, "C V"], state: Float[Array, "K V"]
-) -> tuple[Float[Array, "C V"], Float[Array, "K V"]]:
-    """V_new and S', which are all that the backward pass needs of the forward recurrence."""
-    v_new = new_values(dot, solved, k, v, state)
-    return v_new, next_state(dot, solved, k, v_new, state)
+class PairGradients(NamedTuple):
+    d_qk: jax.Array  # d(Q K^T)
+    d_kk: jax.Array  # d(K K^T)
 
 
-def chunk_forward(
-    dot: Matmul,
-    solved: Solved,
-    q: Float[Array, "C K"],
-    k: Float[Array, "C K"],
-    v: Float[Array, "C V"],
-    state: Float[Array, "K V"],
-    scale: float,
-) -> tuple[Float[Array, "C V"], Float[Array, "K V"]]:
-    """O and S'."""
-    v_new = new_values(dot, solved, k, v, state)
-    # O = scale * decay_from_start * Q S + P V_new
-    out = (scale * solved.decay_from_start)[:, None] * dot(q, state) + dot(solved.scores, v_new)
-    return out, next_state(dot, solved, k, v_new, state)
+class PairTerms(NamedTuple):
+    """[C]: what the pairs of tokens within a chunk give to dg and dbeta."""
+
+    spanning: jax.Array  # the first sum of `decay.gate_gradient`
+    by_write: jax.Array  # dbeta, from the later tokens that read the write
+    dv_dot_v_new: jax.Array
 
 
-def chunk_backward(
-    dot: Matmul,
-    solved: Solved,
-    q: Float[Array, "C K"],
-    k: Float[Array, "C K"],
-    d_out: Float[Array, "C V"],
-    d_state: Float[Array, "K V"],
-    scale: float,
-) -> tuple[Float[Array, "C V"], Float[Array, "K V"]]:
-    """dV and dS from dO and dS'. It needs neither V nor S."""
-    # dV = T^T (decay_to_end * beta * K dS' + P^T dO)
-    dv = dot(solved.inverse.T, solved.write[:, None] * dot(k, d_state) + dot(solved.scores.T, d_out))
-    # dS = decay_chunk * dS' + Q^T (scale * decay_from_start * dO) - K^T (decay_from_start * dV)
-    decay_from_start = solved.decay_from_start[:, None]
-    d_state = solved.decay_chunk * d_state + dot(q.T, scale * decay_from_start * d_out.astype(jnp.float32))
-    return dv, d_state + dot(k.T, -decay_from_start * dv)
+class TokenTerms(NamedTuple):
+    """What passes through the states and gives to dg and dbeta, as in `decay.gate_gradient`."""
+
+    by_reader: jax.Array  # [C]
+    by_writer: jax.Array  # [C], without beta, which may be 0
+    by_state: jax.Array  # [K], without decay_chunk
 
 
-class Products(NamedTuple):
-    """The sums over V that the other gradients are made of."""
-
-    d_out_state: jax.Array  # dO S^T
-    dv_state: jax.Array  # dV S^T
-    v_new_d_state: jax.Array  # V_new dS'^T
-    d_out_v_new: jax.Array  # dO V_new^T
-    dv_v_new: jax.Array  # dV V_new^T
-    state_d_state: jax.Array  # sum(S * dS')
-
-
-def chunk_products(
-    dot: Matmul,
-    v_new: Float[Array, "C V"],
-    dv: Float[Array, "C V"],
-    d_out: Float[Array, "C V"],
-    state: Float[Array, "K V"],
-    d_state: Float[Array, "K V"],
-) -> Products:
-    return Products(
-        d_out_state=dot(d_out, state.T),
-        dv_state=dot(dv, state.T),
-        v_new_d_state=dot(v_new, d_state.T),
-        d_out_v_new=dot(d_out, v_new.T),
-        dv_v_new=dot(dv, v_new.T),
-        state_d_state=jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32)),
-    )
-
-
-def chunk_gradients(
-    dot: Matmul,
-    q: Float[Array, "C K"],
-    k: Float[Array, "C K"],
+def pair_gradients(
+    qk: Float[Array, "C C"],
+    kk: Float[Array, "C C"],
     beta: Float[Array, " C"],
     decay: Decay,
-    products: Products,
+    norms: Norms | None,
+    products: PairProducts,
     scale: float,
-    share: float,
+    sum_later_rows: Callable[[jax.Array], jax.Array],
+) -> tuple[PairGradients, PairTerms]:
+    """Row t of `sum_later_rows(x)` is the sum of the rows of x from t on."""
+    assert products.dv_v_new is not None
+    i, j = indices(*kk.shape)
+    between = decay.between
+    by_query, by_key = _normalised(
+        norms, scale * products.d_out_v_new * between, keep(i > j, -products.dv_v_new * between)
+    )
+    # dlog(D) / beta = by_query * (Q K^T) + by_key * (K K^T). Entry [t, j] sums the readers of write j from token t on.
+    later = sum_later_rows(by_query * qk + by_key * kk)
+    terms = PairTerms(
+        spanning=keep(i > j, later * beta[None, :]).sum(1),
+        by_write=keep(i == j, later).sum(1),
+        dv_dot_v_new=keep(i == j, products.dv_v_new).sum(1),
+    )
+    return PairGradients(by_query * beta[None, :], by_key * beta[None, :]), terms
+
+
+def token_gradients(
+    q: Float[Array, "C K"], k: Float[Array, "C K"], beta: Float[Array, " C"], scales: Scales, products: StateProducts
+) -> tuple[Gradients, TokenTerms]:
+    """What passes through S and S', for some of the key channels."""
+    assert products.dv_state is not None
+    q, k = q.astype(jnp.float32), k.astype(jnp.float32)
+    # dQ = scale * decay_from_start * dO S^T
+    dq = scales.q_read[:, None] * products.d_out_state
+    # dK = -decay_from_start * dV S^T + beta * decay_to_end * V_new dS'^T
+    dk_read = -scales.k_read[:, None] * products.dv_state
+    dk_write = scales.k_to_end[:, None] * products.v_new_d_state
+    terms = TokenTerms(jnp.sum(dq * q + dk_read * k, 1), jnp.sum(dk_write * k, 1), products.state_d_state)
+    return Gradients(dq, dk_read + beta[:, None] * dk_write), terms
+
+
+def with_pair_gradients(
+    dot: Matmul, q: Float[Array, "C K"], k: Float[Array, "C K"], sums: Gradients, pairs: PairGradients
 ) -> Gradients:
-    """Given a `share` of the columns of Q and K, it returns those of dQ and dK, and their term of dg and dbeta.
+    """Adds what passes through Q K^T and K K^T. A group of heads shares those, so this runs once on their sums."""
+    d_qk, d_kk = pairs
+    # dQ += d(Q K^T) K        dK += d(Q K^T)^T Q + (d(K K^T)^T + d(K K^T)) K
+    return Gradients(sums.dq + dot(d_qk, k), sums.dk + dot(d_qk.T, q) + dot(d_kk.T, k) + dot(d_kk, k))
 
-    With V_new and dV known, these are the gradients of linear attention with two sets of readers: the queries, whose
-    cotangent is dO, and the keys, which read just before their own write and whose cotangent is -dV.
-    """
-    i, j = indices(len(k), len(k))
-    by_query = scale * products.d_out_v_new * decay.between
-    by_key = keep(i > j, -products.dv_v_new * decay.between)
-    # dlog(D) / beta = by_query * (Q K^T) + by_key * (K K^T)
-    by_pair = by_query * dot(q, k.T) + by_key * dot(k, k.T)
 
-    dq = (scale * decay.decay_from_start)[:, None] * products.d_out_state
-    dk_read = -decay.decay_from_start[:, None] * products.dv_state
-    dk_write = decay.decay_to_end[:, None] * products.v_new_d_state  # without beta, which may be 0
-    by_reader = jnp.sum(dq * q.astype(jnp.float32) + dk_read * k.astype(jnp.float32), 1)
-    by_writer = jnp.sum(dk_write * k.astype(jnp.float32), 1)
-    dg = gate_gradient(by_pair * beta[None, :], by_reader, beta * by_writer, decay.decay_chunk * products.state_d_state)
-
-    d_qk = dot.round(by_query * beta[None, :])
-    d_kk = dot.round(by_key * beta[None, :])
-    # dK = dk_read + beta * dk_write + d(Q K^T)^T Q + (d(K K^T)^T + d(K K^T)) K
-    dk = dk_read + beta[:, None] * dk_write + dot(d_qk.T, q) + dot(d_kk.T, k) + dot(d_kk, k)
-    dv_dot_v_new = share * keep(i == j, products.dv_v_new).sum(1)
-    # dQ = scale * decay_from_start * dO S^T + d(Q K^T) K
-    dq += dot(d_qk, k)
-    return Gradients(dq, dk, dg, beta_gradient(beta, dv_dot_v_new, by_writer + by_pair.sum(0)))
+def gate_gradients(
+    beta: Float[Array, " C"], decay_chunk: Float[Array, ""], pairs: PairTerms, tokens: TokenTerms
+) -> tuple[Float[Array, " C"], Float[Array, " C"]]:
+    """dg and dbeta, from the terms of all key channels."""
+    dg = pairs.spanning + gate_gradient_of_tokens(tokens.by_reader, beta * tokens.by_writer)
+    d_beta = beta_gradient(beta, pairs.dv_dot_v_new, tokens.by_writer + pairs.by_write)
+    return dg + decay_chunk * tokens.by_state.sum(), d_beta

@@ -1,97 +1,145 @@
-"""The gated delta rule on Triton: the formulas of `algebra.py` and their tile sizes, for `chunked/triton`'s kernels."""
+"""The gated delta rule on Triton: binds the formulas of `algebra.py` to the kernels of `chunked/triton`."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.chunked.packing import Documents
-from pallas_attn.chunked.recurrence import in_chunks
-from pallas_attn.chunked.triton import passes
-from pallas_attn.chunked.triton.kernels import Algebra, Config, Program, Scan
-from pallas_attn.chunked.ut_transform import Gradients
-from pallas_attn.core.arrays import keep
-from pallas_attn.core.backend import Backend
+from pallas_attn.chunked.decay import Decay, floored
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.chunked.steps import KeyBlocks, PairProducts, StateProducts, Step, product_over_keys
+from pallas_attn.chunked.triton import configs, passes
+from pallas_attn.chunked.triton.configs import Config
+from pallas_attn.chunked.triton.program import Program, Shapes, as_terms, count_terms, times_terms
+from pallas_attn.chunked.ut_transform import Gradients, Norms, sum_of_squares
+from pallas_attn.core.arrays import LOG2_E, keep
 from pallas_attn.core.matmul import kernel_matmul
 from pallas_attn.delta import algebra
-from pallas_attn.delta.algebra import Inputs, Options, Products, Solved, with_l2norm_applied
+from pallas_attn.delta.algebra import Inputs, Options, PairGradients, PairTerms, Scales, Solved, TokenTerms
 from pallas_attn.gpu.refs import Ref
-from pallas_attn.gpu.triton.idioms import has_large_shared_memory
-from pallas_attn.gpu.triton.launch import TritonConfig
+from pallas_attn.gpu.triton.idioms import flushed_exp2
 
 
-def _config(inputs: passes.GatedInputs, backend: Backend) -> Config:
-    batch, _, heads, value_dim = inputs.v.shape
-    key_dim = inputs.k.shape[3]
-    is_16_bit = inputs.k.dtype.itemsize == 2
-    can_pipeline = is_16_bit and has_large_shared_memory(backend)
-    has_many_heads = batch * heads * value_dim >= 64 * backend.device.cores
-    # With few heads an SM runs only one program of the scan, so a deeper pipeline has to hide the loads.
-    scan_stages = 1 if not can_pipeline else 2 if has_many_heads or key_dim > 128 else 3
-    gradient_keys = min(key_dim, 128 if can_pipeline else 64 if is_16_bit else 32)
-    return Config(
-        backend,
-        kernel_matmul(backend, inputs.k.dtype),
-        heads,
-        key_dim,
-        chunk=64 if is_16_bit else 32 if key_dim <= 128 else 16,
-        scan_values=min(value_dim, 64 if is_16_bit and key_dim <= 128 and has_many_heads else 32),
-        scan=TritonConfig(4 if is_16_bit else 8, scan_stages),
-        gradient_keys=gradient_keys,
-        gradient_values=min(value_dim, 64 if is_16_bit else 32),
-        gradient=TritonConfig(4 if is_16_bit and gradient_keys < 128 else 8, stages=2 if can_pipeline else 1),
-    )
+class _Stored(NamedTuple):
+    """What the solve stores for a chunk. It copies the gates, as one head's lie far apart in the caller's array."""
+
+    solved: Solved
+    beta: Ref
+    gates: Ref  # g in float32, and else its running sum
+    norms: Norms | None
+    log_bound: Ref  # None unless the row is split
 
 
-def _load(config: Config, program: Program, keys: pl.Slice | slice) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Some key channels of a chunk's q and k, and its beta."""
-    inputs, chunk, head, _ = program
-    q, k = (chunk.load_shared(ref, head, config.heads, keys) for ref in (inputs.q, inputs.k))
-    return q, k, inputs.beta[chunk.of_head(head)]
+class _FlushedDecay(Decay):
+    """`Decay` with the GPU's own exponential, which takes one instruction."""
+
+    def exp(self, exponent: jax.Array) -> jax.Array:
+        return flushed_exp2(LOG2_E * exponent) if exponent.shape else jnp.exp(exponent)  # inline PTX takes no scalar
 
 
-def _solve(config: Config, scale: float, program: Program, results: Ref) -> None:
-    q, k, beta = _load(config, program, keys=slice(None))
-    # bfloat16 operands in the inverse would double the output's error.
-    inverse_dot = config.dot if k.dtype == jnp.float32 else kernel_matmul(config.backend, jnp.float16)
-    decay = program.chunk.decay(program.inputs.g, program.head, config.dot)
-    for ref, value in zip(results, algebra.solve(q, k, beta, decay, scale, config.dot, inverse_dot), strict=True):
-        ref[program.place] = value
+def _decay(program: Program, g: jax.Array, summed: jax.Array | None) -> Decay:
+    first, first_last = program.chunk.document_starts()
+    if summed is None:
+        return Decay(g, first, first_last)
+    is_last = lax.iota(jnp.int32, len(summed)) == len(summed) - 1  # Triton cannot index a value
+    decay = Decay if program.config.backend.interpret else _FlushedDecay
+    return decay(g, first, first_last, summed, jnp.sum(keep(is_last, summed)))
 
 
-def _gradients(config: Config, scale: float, program: Program, keys: pl.Slice, products: Products) -> Gradients:
-    q, k, beta = _load(config, program, keys)
-    decay = program.chunk.decay(program.inputs.g, program.head, config.dot)
-    share = config.gradient_keys / config.key_dim
-    return algebra.chunk_gradients(config.dot, q, k, beta, decay, products, scale, share)
+def _load_qk(program: Program, keys: Sequence[pl.Slice]) -> tuple[KeyBlocks, KeyBlocks]:
+    q, k = (tuple(program.load(ref, block) for block in keys) for ref in (program.tokens.q, program.tokens.k))
+    return q, k
 
 
-def _algebra(options: Options, inputs: passes.GatedInputs, *, is_backward: bool) -> Algebra:
-    config, scale = _config(inputs, options.backend), options.scale
-    matrix: Ref = jax.ShapeDtypeStruct((config.chunk, config.chunk), config.dot.dtype)
-    vector: Ref = jax.ShapeDtypeStruct((config.chunk,), jnp.float32)
-    scalar: Ref = jax.ShapeDtypeStruct((), jnp.float32)
-    return Algebra(
-        config,
-        solve_name="delta_solve",
-        solved=Solved(inverse=matrix, scores=matrix, decay_from_start=vector, write=vector, decay_chunk=scalar),
-        solve=functools.partial(_solve, config, scale),
-        steps_take_qk=True,
-        outputs=Scan("delta_outputs", functools.partial(algebra.chunk_forward, scale=scale)),
-        states=Scan("delta_new_values", lambda dot, solved, q, *rest: algebra.chunk_new_values(dot, solved, *rest)),
-        state_gradients=Scan("delta_state_gradients", functools.partial(algebra.chunk_backward, scale=scale)),
-        gradients_name="delta_gradients",
-        products=algebra.chunk_products,
-        gradients=functools.partial(_gradients, config, scale),
-    )
+@dataclasses.dataclass(frozen=True)
+class _DeltaRule:
+    """The `program.Algebra` of the delta rule."""
+
+    scale: float
+    config: Config
+    name = "delta"
+
+    @property
+    def shapes(self) -> Shapes:
+        config = self.config
+        matrix: Ref = jax.ShapeDtypeStruct((config.chunk, config.chunk), config.dot.dtype)
+        vector: Ref = jax.ShapeDtypeStruct((config.chunk,), jnp.float32)
+        scalar: Ref = jax.ShapeDtypeStruct((), jnp.float32)
+        by_state: Ref = jax.ShapeDtypeStruct((configs.tokens(config).keys,), jnp.float32)
+        solved = Solved(inverse=matrix, scores=matrix, scales=Scales._make([vector] * 4), decay_chunk=scalar)
+        norms = Norms(vector, vector) if config.l2norm else None
+        return Shapes(
+            solved=_Stored(solved, vector, vector, norms, scalar if config.parts > 1 else None),
+            d_pairs=PairGradients(matrix, matrix),
+            pair_terms=PairTerms(vector, vector, vector),
+            token_terms=TokenTerms(vector, vector, by_state),
+        )
+
+    @property
+    def tables(self) -> jax.Array:
+        """A triangle of ones, in bfloat16 because the terms of dg are as small as the decays are."""
+        return jnp.asarray(np.triu(np.ones((self.config.chunk,) * 2, np.float32)), jnp.bfloat16)
+
+    def solve(self, program: Program) -> None:
+        config, dot = self.config, self.config.dot
+        q, k = _load_qk(program, configs.key_blocks(config.key_dim, configs.solve(config).keys))
+        beta, g = program.load(program.tokens.beta), floored(program.load(program.tokens.g), None)
+        # With 16-bit products, differences of a running sum are exact enough.
+        summed = jnp.cumsum(g) if config.is_16_bit else None
+        decay, norms = _decay(program, g, summed), Norms.of(q, k) if config.l2norm else None
+        # bfloat16 operands in the inverse would double the output's error.
+        inverse_dot = kernel_matmul(config.backend, jnp.float16) if config.is_16_bit else dot
+        qk, kk = product_over_keys(dot, q, k), product_over_keys(dot, k, k)
+        solved = algebra.solve(qk, kk, beta, decay, norms, self.scale, dot, inverse_dot)
+        log_bound = None
+        if config.parts > 1:
+            k_squares = sum_of_squares(k) * (1.0 if norms is None else jnp.square(norms.k))
+            log_bound = algebra.log_bound(k_squares, beta, decay)
+        program.store_record(program.solved, _Stored(solved, beta, g if summed is None else summed, norms, log_bound))
+
+    def step(self, program: Program, keys: Sequence[pl.Slice]) -> Step:
+        solved: Solved = program.load_record(program.solved.solved)
+        return solved.step(*_load_qk(program, keys))
+
+    def pair_gradients(self, program: Program, products: PairProducts) -> tuple[PairGradients, PairTerms]:
+        config, stored = self.config, program.load_record(program.solved._replace(solved=None))
+        q, k = _load_qk(program, configs.key_blocks(config.key_dim, configs.pairs(config).keys))
+        qk, kk = product_over_keys(config.dot, q, k), product_over_keys(config.dot, k, k)
+        decay = _decay(program, stored.gates, stored.gates if config.is_16_bit else None)
+
+        def sum_later_rows(x: jax.Array) -> jax.Array:
+            return times_terms(program.tokens.tables[...], as_terms(x, jnp.bfloat16, count_terms(k[0].dtype)))
+
+        return algebra.pair_gradients(qk, kk, stored.beta, decay, stored.norms, products, self.scale, sum_later_rows)
+
+    def token_gradients(
+        self, program: Program, keys: pl.Slice, products: StateProducts, d_pairs: PairGradients
+    ) -> tuple[Gradients, TokenTerms]:
+        (q,), (k,) = _load_qk(program, [keys])
+        beta, scales = program.load_record((program.solved.beta, program.solved.solved.scales))
+        return algebra.token_gradients(q, k, beta, scales, products)
+
+    def group_gradients(self, program: Program, keys: pl.Slice, sums: Gradients, d_pairs: PairGradients) -> Gradients:
+        (q,), (k,) = _load_qk(program, [keys])
+        of_group = program._replace(head=program.head_in(program.tokens.k))
+        return algebra.with_pair_gradients(self.config.dot, q, k, sums, of_group.load_record(d_pairs))
+
+    def gate_gradients(
+        self, program: Program, pair_terms: PairTerms, token_terms: TokenTerms
+    ) -> tuple[jax.Array, jax.Array]:
+        beta, decay_chunk = program.load_record((program.solved.beta, program.solved.solved.decay_chunk))
+        return algebra.gate_gradients(beta, decay_chunk, pair_terms, token_terms)
 
 
-def _run_chunks(inputs: Inputs, documents: Documents, options: Options) -> passes.Outputs:
-    inputs = inputs._replace(beta=keep(documents.real, inputs.beta))
-    inputs, options = with_l2norm_applied(inputs, documents.real, options)
-    return passes.run(functools.partial(_algebra, options), inputs, documents, options)
+def run(inputs: Inputs, layout: jax.Array | RaggedBatch | None, options: Options) -> passes.Outputs:
+    """`layout` is segment ids, or a ragged batch."""
+    return passes.run(functools.partial(_DeltaRule, options.scale), inputs, layout, options, l2norm=options.l2norm)
 
 
-def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> passes.Outputs:
-    return in_chunks(_run_chunks, inputs, segment_ids, options)
+run_ragged = run

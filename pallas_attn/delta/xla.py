@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_attn.chunked import steps
 from pallas_attn.chunked.decay import Decay
 from pallas_attn.chunked.packing import CHUNK, Documents, starts_in_chunk
 from pallas_attn.chunked.recurrence import in_chunks
@@ -23,16 +24,20 @@ def _one_head(options: Options, states: jax.Array, tokens: Inputs, documents: Do
         chunks = chunks._replace(q=l2norm(chunks.q), k=l2norm(chunks.k))
     first = None if documents.begin is None else starts_in_chunk(documents.begin)
     decay = jax.vmap(Decay.of)(chunks.g, first)
-    solve = functools.partial(algebra.solve, scale=options.scale, dot=dot, inverse_dot=dot)
+
+    def solve(q: jax.Array, k: jax.Array, beta: jax.Array, decay: Decay) -> Solved:
+        return algebra.solve(dot(q, k.T), dot(k, k.T), beta, decay, None, options.scale, dot, inverse_dot=dot)
+
     solved = jax.vmap(jax.checkpoint(solve))(chunks.q, chunks.k, chunks.beta, decay)
 
     def step(state: jax.Array, item: tuple[Solved, Inputs]) -> tuple[jax.Array, jax.Array]:
         solved, chunk = item
-        out, state = algebra.chunk_forward(dot, solved, chunk.q, chunk.k, chunk.v, state, options.scale)
-        return state, out.astype(chunk.v.dtype)
+        (state,), out, _ = steps.forward(dot, solved.step((chunk.q,), (chunk.k,)), chunk.v.T, (state,))
+        assert out is not None
+        return state, out.T.astype(chunk.v.dtype)
 
-    out, states = scan_chunks(step, states, (solved, chunks), documents.bounds)
-    return keep(documents.real, unchunked(out, len(tokens.v))), states
+    out, states = scan_chunks(step, states.mT, (solved, chunks), documents.bounds)
+    return keep(documents.real, unchunked(out, len(tokens.v))), states.mT
 
 
 def _run_chunks(inputs: Inputs, documents: Documents, options: Options) -> tuple[jax.Array, jax.Array]:

@@ -23,9 +23,11 @@ decays of `chunked/decay.py`, which here have an entry for each channel (`decay_
     S'    = decay_chunk * S + (beta * decay_to_end * K)^T V_new
 
 GLA is the case `beta = None`. Its keys never read the state, so it has no T, V_new = V, and beta drops out as 1.
+
+This file solves a chunk and differentiates it. `chunked/steps.py` takes the last three formulas' step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -33,7 +35,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_attn.chunked.ut_transform import Gradients, beta_gradient, dithered
+from pallas_attn.chunked.steps import PairProducts, ScaledRows, StateProducts, Step
+from pallas_attn.chunked.ut_transform import Gradients, dithered
 from pallas_attn.core.arrays import indices, keep
 from pallas_attn.core.matmul import Matmul
 from pallas_attn.kda.levels import DECAY_FROM_START, DECAY_TO_END, Decays, GateGradient, Level, level_count
@@ -70,13 +73,6 @@ class Tokens(NamedTuple):
     k: jax.Array
     g: jax.Array  # [C, K], from `finite_gates`
     beta: jax.Array | None  # [C]
-
-
-def mapped(feature_map: FeatureMap | None, tokens: Tokens, real: jax.Array | None) -> Tokens:
-    """The chunk with the feature map applied. Padding stays 0."""
-    if feature_map is None:
-        return tokens
-    return tokens._replace(q=keep(real, feature_map.apply(tokens.q)), k=keep(real, feature_map.apply(tokens.k)))
 
 
 # The solve: all of a chunk that depends on neither the values nor the state.
@@ -145,94 +141,33 @@ def scores(
     return dot.round(keep(i >= j, scale * pairs if beta is None else pairs.T * (scale * beta)[None, :]))
 
 
-# The steps of the scans.
+def step(blocks: Sequence[Decayed], inverse: jax.Array | None, scores: jax.Array) -> Step:
+    """The operands of a scan's step, from blocks of key channels."""
+    q_read, k_read, k_write, decay_chunk = zip(*blocks, strict=True)
+    reads = None if inverse is None else ScaledRows(k_read)
+    decays = tuple(decay[None, :] for decay in decay_chunk)
+    return Step(ScaledRows(q_read), reads, ScaledRows(k_write), decays, inverse, scores)
 
 
-def chunk_new_values(
-    dot: Matmul, solved: Solved, v: Float[Array, "C V"], state: Float[Array, "K V"]
-) -> tuple[Float[Array, "C V"], Float[Array, "K V"]]:
-    """V_new and S'."""
-    _, k_read, k_write, decay_chunk = solved.decayed
-    v_new = v
-    if solved.inverse is not None and k_read is not None:
-        # V_new = T (V - k_read S)
-        v_new = dot(solved.inverse, v.astype(jnp.float32) - dot(k_read, state))
-    # S' = decay_chunk * S + k_write^T V_new
-    return v_new, decay_chunk[:, None] * state + dot(k_write.T, v_new)
+# The gradients of q, k, g and beta. Once V_new and dV are known, the keys are just a second set of readers, whose
+# cotangent is -dV.
 
 
-def chunk_forward(
-    dot: Matmul, solved: Solved, v: Float[Array, "C V"], state: Float[Array, "K V"]
-) -> tuple[Float[Array, "C V"], Float[Array, "K V"]]:
-    """O and S'."""
-    if solved.inverse is None:
-        # O = q_read S + P V
-        out = dot(solved.decayed.q_read, state) + dot(solved.scores, v)
-        return out, chunk_new_values(dot, solved, v, state)[1]
-    v_new, next_state = chunk_new_values(dot, solved, v, state)
-    # O = q_read S + P V_new
-    return dot(solved.decayed.q_read, state) + dot(solved.scores, v_new), next_state
+class PairGradients(NamedTuple):
+    """dZ, without the writer's beta."""
+
+    off_diagonal: jax.Array  # [C, C]
+    diagonal: jax.Array  # [C]
 
 
-def chunk_backward(
-    dot: Matmul, solved: Solved, d_out: Float[Array, "C V"], d_state: Float[Array, "K V"]
-) -> tuple[Float[Array, "C V"], Float[Array, "K V"]]:
-    """dV and dS from dO and dS'. It needs neither V nor S."""
-    q_read, k_read, k_write, decay_chunk = solved.decayed
-    # dV = T^T (k_write dS' + P^T dO)
-    dv = dot(k_write, d_state) + dot(solved.scores.T, d_out)
-    if solved.inverse is not None:
-        dv = dot(solved.inverse.T, dv)
-    # dS = decay_chunk * dS' + q_read^T dO - k_read^T dV
-    d_state = decay_chunk[:, None] * d_state + dot(q_read.T, d_out)
-    return dv, d_state if k_read is None else d_state + dot(k_read.T, -dv)
-
-
-# The gradients of q, k, g and beta.
-
-
-class Products(NamedTuple):
-    """The sums over V that those gradients are made of. GLA has none with dV."""
-
-    d_out_state: jax.Array  # dO S^T
-    dv_state: jax.Array | None  # dV S^T
-    v_new_d_state: jax.Array  # V_new dS'^T
-    v_new_d_out: jax.Array  # V_new dO^T
-    dv_v_new: jax.Array | None  # dV V_new^T
-    state_d_state: jax.Array  # [K]: the row sums of S * dS'
-
-
-def chunk_products(
-    dot: Matmul,
-    v_new: Float[Array, "C V"],
-    dv: Float[Array, "C V"] | None,
-    d_out: Float[Array, "C V"],
-    state: Float[Array, "K V"],
-    d_state: Float[Array, "K V"],
-) -> Products:
-    return Products(
-        d_out_state=dot(d_out, state.T),
-        dv_state=None if dv is None else dot(dv, state.T),
-        v_new_d_state=dot(v_new, d_state.T),
-        v_new_d_out=dot(v_new, d_out.T),
-        dv_v_new=None if dv is None else dot(dv, v_new.T),
-        state_d_state=jnp.sum(state.astype(jnp.float32) * d_state.astype(jnp.float32), 1),
-    )
-
-
-def chunk_gradients(
-    dot: Matmul,
-    decays: Decays,
-    gate_gradient: GateGradient,
-    tokens: Tokens,
-    products: Products,
-    scale: float,
-    share: float,
-) -> Gradients:
-    """Given a `share` of the key channels, it returns their dq, dk and dg, and their term of dbeta."""
-    if tokens.beta is None:
-        return _gla_gradients(dot, decays, gate_gradient, tokens, products, scale)
-    return _kda_gradients(dot, decays, gate_gradient, tokens, products, scale, share)
+def pair_gradients(products: PairProducts, scale: float) -> tuple[PairGradients, Float[Array, " C"] | None]:
+    """dZ, and `dV . V_new` for KDA's dbeta. GLA's Z is symmetric, so it takes dZ + dZ^T."""
+    i, j = indices(*products.d_out_v_new.shape)
+    by_query, by_key = scale * products.d_out_v_new, products.dv_v_new
+    # dZ = scale * V_new dO^T on and above the diagonal, and -dV V_new^T below it
+    off_diagonal = jnp.where(i < j, by_query.T, by_query if by_key is None else -by_key)
+    d_pairs = PairGradients(off_diagonal, keep(i == j, by_query).sum(1))
+    return d_pairs, None if by_key is None else keep(i == j, by_key).sum(1)
 
 
 class _KdaSums(NamedTuple):
@@ -242,24 +177,19 @@ class _KdaSums(NamedTuple):
     dg: jax.Array
 
 
-def _kda_gradients(
+def kda_gradients(
     dot: Matmul,
     decays: Decays,
     gate_gradient: GateGradient,
     tokens: Tokens,
-    products: Products,
+    products: StateProducts,
+    d_pairs: PairGradients,
     scale: float,
-    share: float,
 ) -> Gradients:
-    """Once V_new and dV are known, the keys are just a second set of readers, whose cotangent is -dV."""
-    assert tokens.beta is not None and products.dv_state is not None and products.dv_v_new is not None
+    """dq, dk and dg of some key channels, and their term of the `by_write` of `ut_transform.beta_gradient`."""
+    assert tokens.beta is not None and products.dv_state is not None
     chunk, channels = tokens.k.shape
-    beta = tokens.beta[:, None]
-    i, j = indices(chunk, chunk)
-    # dZ off the diagonal, without the writer's beta
-    all_d_pairs = dot.round(jnp.where(i < j, scale * products.v_new_d_out, -products.dv_v_new))
-    d_own = scale * keep(i == j, products.v_new_d_out).sum(1)[:, None]
-    dv_dot_v_new = share * keep(i == j, products.dv_v_new).sum(1)
+    beta, d_own = tokens.beta[:, None], d_pairs.diagonal[:, None]
 
     # The terms that pass through S and S'.
     decay_from_start = decays(DECAY_FROM_START)
@@ -271,6 +201,7 @@ def _kda_gradients(
     dg = gate_gradient(DECAY_FROM_START, tokens.q * dq + tokens.k * dk_read)
     dg += gate_gradient(DECAY_TO_END, beta * tokens.k * dk_write)
     dg += (jnp.exp(tokens.g.sum(0)) * products.state_d_state)[None, :]
+    transposed = d_pairs.off_diagonal.T
 
     def add_level(number: jax.Array, sums: _KdaSums) -> _KdaSums:
         level = Level(number, chunk)
@@ -280,11 +211,10 @@ def _kda_gradients(
         written = write * (beta * tokens.k)
         x = read * tokens.q + written
         y = read * tokens.k + written
-        d_pairs = keep(level.meets, all_d_pairs)
         # dX = (meets * dZ)^T Y
-        dx = dot(d_pairs.T, y)
+        dx = dot(keep(level.meets, transposed), y)
         # dY = (meets * dZ) X
-        dy = dot(d_pairs, x)
+        dy = dot(keep(level.meets, d_pairs.off_diagonal), x)
         return _KdaSums(
             dq=sums.dq + read * dx,
             dk_read=sums.dk_read + read * dy,
@@ -296,41 +226,39 @@ def _kda_gradients(
     # The terms of the chunk's own pairs. Unrolled, the levels would not fit the registers.
     sums = lax.fori_loop(0, level_count(chunk), add_level, _KdaSums(dq, dk_read, dk_write, dg))
     dk_write = sums.dk_write + d_own * tokens.q
-    return Gradients(
-        dq=sums.dq + d_own * beta * tokens.k,
-        dk=sums.dk_read + beta * dk_write,
-        dg=sums.dg,
-        d_beta=beta_gradient(tokens.beta, dv_dot_v_new, jnp.sum(tokens.k * dk_write, 1)),
-    )
+    dq = sums.dq + d_own * beta * tokens.k
+    return Gradients(dq, sums.dk_read + beta * dk_write, sums.dg, d_beta=jnp.sum(tokens.k * dk_write, 1))
 
 
-def _gla_gradients(
-    dot: Matmul, decays: Decays, gate_gradient: GateGradient, tokens: Tokens, products: Products, scale: float
+def gla_gradients(
+    dot: Matmul,
+    decays: Decays,
+    gate_gradient: GateGradient,
+    tokens: Tokens,
+    products: StateProducts,
+    d_pairs: PairGradients,
+    scale: float,
 ) -> Gradients:
     """The same for Y = X, where one product at each level serves both the readers and the writers."""
     chunk, channels = tokens.k.shape
-    i, j = indices(chunk, chunk)
-    d_own = scale * keep(i == j, products.v_new_d_out).sum(1)[:, None]
-    above = dot.round(keep(i < j, scale * products.v_new_d_out))
-    d_pairs = above + above.T
-
+    d_own = d_pairs.diagonal[:, None]
     dq = scale * decays(DECAY_FROM_START) * products.d_out_state
     dk = decays(DECAY_TO_END) * products.v_new_d_state
     # dg = span^T dlog(decay), summed over decay_from_start, decay_to_end and decay_chunk
     dg = gate_gradient(DECAY_FROM_START, tokens.q * dq) + gate_gradient(DECAY_TO_END, tokens.k * dk)
     dg += (jnp.exp(tokens.g.sum(0)) * products.state_d_state)[None, :]
 
-    def add_level(number: jax.Array, sums: Gradients) -> Gradients:
+    def add_level(number: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        dq, dk, dg = sums
         level = Level(number, chunk)
         factor = decays(level.span)
         read = keep(level.reads(channels), factor)
         write = factor - read
         x = read * tokens.q + write * tokens.k
         # dX = (meets * (dZ + dZ^T)) X
-        dx = dot(keep(level.meets, d_pairs), x)
+        dx = dot(keep(level.meets, d_pairs.off_diagonal), x)
         # dg += span^T (X * dX)
-        dg = sums.dg + gate_gradient(level.span, x * dx)
-        return Gradients(sums.dq + read * dx, sums.dk + write * dx, dg, d_beta=None)
+        return dq + read * dx, dk + write * dx, dg + gate_gradient(level.span, x * dx)
 
-    start = Gradients(dq + d_own * tokens.k, dk + d_own * tokens.q, dg, d_beta=None)
-    return lax.fori_loop(0, level_count(chunk), add_level, start)
+    start = dq + d_own * tokens.k, dk + d_own * tokens.q, dg
+    return Gradients(*lax.fori_loop(0, level_count(chunk), add_level, start))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.chunked import ut_transform
+from pallas_attn.chunked import steps, ut_transform
 from pallas_attn.chunked.packing import CHUNK, Documents, over_documents, starts_in_chunk
 from pallas_attn.chunked.recurrence import CommonOptions
 from pallas_attn.chunked.scans import scan_chunks
@@ -48,11 +48,13 @@ def _one_head(
 
     def step(state: jax.Array, item: tuple[Solved, jax.Array]) -> tuple[jax.Array, jax.Array]:
         solved, v = item
-        out, state = algebra.chunk_forward(dot, solved, v, state)
-        return state, out if precise else out.astype(v.dtype)
+        operands = algebra.step([solved.decayed], solved.inverse, solved.scores)
+        (state,), out, _ = steps.forward(dot, operands, v.T, (state,))
+        assert out is not None
+        return state, out.T if precise else out.T.astype(v.dtype)
 
-    out, states = scan_chunks(step, states, (solved, chunks.v), documents.bounds)
-    return keep(documents.real, unchunked(out, time)), states
+    out, states = scan_chunks(step, states.mT, (solved, chunks.v), documents.bounds)
+    return keep(documents.real, unchunked(out, time)), states.mT
 
 
 def run(

@@ -42,7 +42,7 @@ def on_triton(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -
     from pallas_attn.kda import triton
 
     feature_map = kda.FeatureMap(elu_plus_one, elu_slope, options.key_padding) if options.elu else None
-    run = functools.partial(triton.run, segment_ids=segment_ids, options=options, l2norm=False, feature_map=feature_map)
+    run = functools.partial(triton.run, layout=segment_ids, options=options, l2norm=False, feature_map=feature_map)
     out, final = _run(run, inputs)
     return out, State(final, k_sum=None)
 

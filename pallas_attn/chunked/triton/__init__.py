@@ -1,1 +1,1 @@
-"""The Triton driver of the delta rule, KDA and GLA. Read `passes.py` first, then `kernels.py` and `chunk.py`."""
+"""The Triton driver of the delta rule, KDA and GLA. Read `passes.py` first, then `scan.py` and `gradients.py`."""

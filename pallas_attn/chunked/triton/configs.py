@@ -1,0 +1,144 @@
+"""The tile sizes, warps and pipeline stages of the driver's kernels, for each kind of GPU.
+
+    GPU                   products                       shared memory for a block
+    sm_90, sm_100         operands from shared memory    227 KiB
+    sm_80                 mma.sync, from registers       163 KiB
+    sm_86, 89 and 120     mma.sync                       99 KiB
+
+A slightly larger tile can make ptxas spill thousands of bytes a thread, so the tests compile every config here.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_attn.core.arrays import ceil_div, power_of_two
+from pallas_attn.core.backend import Backend
+from pallas_attn.core.matmul import Matmul
+from pallas_attn.gpu.triton.idioms import has_large_shared_memory
+from pallas_attn.gpu.triton.launch import TritonConfig
+
+# Costs, in steps of a scan: the launches that a split adds, and chaining one more part.
+_SPLIT_STEPS = 12
+_CHAIN_STEPS = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """What a call's tiles are chosen from."""
+
+    backend: Backend
+    dot: Matmul
+    time: int
+    heads: int  # the output's; an array with fewer is shared by groups of them
+    key_dim: int
+    value_dim: int
+    has_channel_gate: bool
+    l2norm: bool
+    # Rows times heads, on one device. None for a ragged batch, whose sequences already run in parallel.
+    sequences: int | None
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dot.dtype != jnp.float32
+
+    @property
+    def chunk(self) -> int:
+        return 64 if self.is_16_bit else 32 if self.key_dim <= 128 else 16
+
+    @property
+    def part_chunks(self) -> int:
+        """The length of the parts that `split.py` cuts a row into. It is the whole row where that is the fastest."""
+        chunks = ceil_div(self.time, self.chunk)
+        if self.sequences is None:
+            return chunks
+        room = self.backend.device.cores // (self.sequences * ceil_div(self.value_dim, _widest_columns(self)))
+
+        def cost(parts: int) -> float:
+            """Finding the parts' maps takes at most as long as the main scan."""
+            return chunks if parts == 1 else 2 * ceil_div(chunks, parts) + _SPLIT_STEPS + _CHAIN_STEPS * parts
+
+        return ceil_div(chunks, min(range(1, max(room, 1) + 1), key=cost))
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(ceil_div(self.time, self.chunk), self.part_chunks)
+
+
+class Tiles(NamedTuple):
+    """One kernel's sizes. Triton's tiles are powers of two, and are masked where they pass a head dim."""
+
+    values: int  # columns of V that a program takes at a time
+    keys: int  # the same for K
+    launch: TritonConfig
+
+
+def key_blocks(key_dim: int, widest: int) -> list[pl.Slice]:
+    """Blocks that cover K with little waste, such as 64 + 32 for a key dim of 96."""
+    widths = [widest] * (key_dim // widest)
+    if rest := key_dim % widest:
+        half = power_of_two(rest) // 2
+        widths += [half, half // 2] if half >= 32 and rest <= 3 * half // 2 else [2 * half]
+    return [pl.ds(sum(widths[:number]), width) for number, width in enumerate(widths)]
+
+
+def _width(dim: int, widest: int) -> int:
+    """Half of `widest` if that leaves less of the last tile empty."""
+    if dim <= widest:
+        return power_of_two(dim)
+    return widest // 2 if 0 < dim % widest <= widest // 2 and widest > 32 else widest
+
+
+def _has_wgmma(config: Config) -> bool:
+    return 90 <= config.backend.device.capability < 120
+
+
+def solve(config: Config) -> Tiles:
+    keys = 64 if config.has_channel_gate else 128
+    return Tiles(0, min(keys, power_of_two(config.key_dim)), TritonConfig(4))
+
+
+def _widest_columns(config: Config) -> int:
+    return _width(config.value_dim, 32 if not config.is_16_bit else 128 if config.key_dim <= 128 else 64)
+
+
+def scan(config: Config, kind: str) -> Tiles:
+    """Each warp holds 16 of the state's value columns.
+
+    With mma.sync, Triton lays the warps out that way only if a product's result is at least as tall as it is wide. So
+    the state's key blocks are no wider than its columns.
+    """
+    columns = _widest_columns(config)
+    if not config.is_16_bit:
+        return Tiles(columns, 128, TritonConfig(8))
+    if (
+        config.sequences is not None
+        and config.sequences * config.parts * config.value_dim <= 64 * config.backend.device.cores
+    ):
+        columns = min(columns, 64)  # more SMs get a program
+    has_room = has_large_shared_memory(config.backend)
+    if config.key_dim > 128:
+        stages = 2 if has_room else 1
+    elif columns < 128 or not has_room:
+        stages = 2
+    else:
+        stages = 2 if config.has_channel_gate else 3
+    keys = 128 if _has_wgmma(config) else max(columns, 64)
+    return Tiles(columns, keys, TritonConfig(max(columns // 16, 4), stages))
+
+
+def chain(config: Config) -> Tiles:
+    return Tiles(min(32, power_of_two(config.value_dim)), min(64, power_of_two(config.key_dim)), TritonConfig(4))
+
+
+def pairs(config: Config) -> Tiles:
+    values = _width(config.value_dim, 128 if config.is_16_bit else 32)
+    return Tiles(values, min(128 if config.is_16_bit else 64, power_of_two(config.key_dim)), TritonConfig(4))
+
+
+def tokens(config: Config) -> Tiles:
+    values = _width(config.value_dim, 128 if config.is_16_bit else 32)
+    keys = _width(config.key_dim, 64 if config.is_16_bit and not config.has_channel_gate else 32)
+    return Tiles(values, keys, TritonConfig(4))

@@ -1,0 +1,259 @@
+"""The three parallel kernels that turn the scans' results into dq, dk, dg and dbeta.
+
+Once the scans have stored V_new, dV, S and dS' for every chunk, the chunks are independent again. The gradients are
+then those of linear attention with two sets of readers: the queries, whose cotangent is dO, and the keys, whose
+cotangent is -dV. `delta/algebra.py` and `kda/algebra.py` have the formulas.
+
+    kernel    sums over V                             stores
+    pairs     dO V_new^T, dV V_new^T                  the gradients of the chunk's Q K^T and K K^T
+    tokens    dO S^T, dV S^T, V_new dS'^T, S * dS'    dq and dk, summed over the heads that share them
+    gates                                             dg and dbeta, from terms that the other two have left
+
+One kernel for all of this would not fit its accumulators into registers.
+
+With l2norm, the algebra differentiates as if each row's norm were a constant. The token kernel then removes the part
+of the gradient that lies along the row:
+
+    dx = dx' - x (x . dx') / (x . x + epsilon)
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_attn.chunked import steps
+from pallas_attn.chunked.steps import PairProducts, StateProducts
+from pallas_attn.chunked.triton import configs
+from pallas_attn.chunked.triton.configs import Tiles
+from pallas_attn.chunked.triton.layout import load_tile
+from pallas_attn.chunked.triton.program import Algebra, Program, Tokens, for_each_chunk, if_it_has_work
+from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, Gradients
+from pallas_attn.core.arrays import ceil_div, shape_of
+from pallas_attn.gpu.refs import Index, Ref, block
+from pallas_attn.gpu.triton.idioms import after_barrier
+from pallas_attn.gpu.triton.launch import TritonConfig, launch
+
+Sums = TypeVar("Sums")
+
+
+class GradientInputs(NamedTuple):
+    tokens: Tokens
+    solved: Any
+    v_new: Ref  # [batch, time, heads, V], as are dv and d_out
+    dv: Ref  # None for GLA, whose keys do not read the state
+    d_out: Ref
+    states: Ref  # [batch, heads, chunks, V, K]: S, entering each chunk
+    d_states: Ref  # dS', leaving each chunk
+
+
+def _program(algebra: Algebra, tokens: Tokens, solved: Any, head: jax.Array) -> Program:
+    """Every grid here is [..., chunks, batch]."""
+    return Program(algebra.config, tokens, solved, tokens.layout.chunk(pl.program_id(2), pl.program_id(1)), head)
+
+
+def _sum_over(count: int, term: Callable[[Index], Sums], zeros: Sums) -> Sums:
+    if count == 1:
+        return term(0)
+    return lax.fori_loop(0, count, lambda index, sums: jax.tree.map(jnp.add, sums, term(index)), zeros)
+
+
+def _zeros(*shape: int) -> jax.Array:
+    return jnp.zeros(shape, jnp.float32)
+
+
+def _value_tiles(program: Program, inputs: GradientInputs, columns: pl.Slice) -> tuple[Any, ...]:
+    return jax.tree.map(lambda ref: program.load(ref, columns), (inputs.v_new, inputs.dv, inputs.d_out))
+
+
+# The pair kernel
+
+
+def _pair_products(program: Program, inputs: GradientInputs, tiles: Tiles) -> PairProducts:
+    config = program.config
+
+    def of_columns(number: Index) -> PairProducts:
+        return steps.pair_products(config.dot, *_value_tiles(program, inputs, block(number, tiles.values)))
+
+    square = _zeros(config.chunk, config.chunk)
+    zeros = PairProducts(square, None if inputs.dv is None else square)
+    return _sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
+
+
+def _pairs(algebra: Algebra, inputs: GradientInputs) -> tuple[Any, Any]:
+    """`Shapes.d_pairs` and `Shapes.pair_terms`. With one gate a head, a group of heads shares Q K^T and K K^T."""
+    config, shapes, tiles = algebra.config, algebra.shapes, configs.pairs(algebra.config)
+    batch, _, key_heads, _ = inputs.tokens.k.shape
+    groups, chunks = config.heads if config.has_channel_gate else key_heads, inputs.tokens.layout.chunks
+    group = config.heads // groups
+
+    def kernel(inputs: GradientInputs, results: tuple[Any, Any]) -> None:
+        d_pairs, terms = results
+        first = _program(algebra, inputs.tokens, inputs.solved, pl.program_id(0) * group)
+
+        def of_head(member: Index) -> Any:
+            program = first._replace(head=first.head + member)
+            own_d_pairs, own_terms = algebra.pair_gradients(program, _pair_products(program, inputs, tiles))
+            program.store_record(terms, own_terms)
+            return own_d_pairs
+
+        def of_group() -> None:
+            sums = _sum_over(group, of_head, jax.tree.map(lambda like: _zeros(*like.shape), shapes.d_pairs))
+            first._replace(head=lax.div(first.head, group)).store_record(d_pairs, sums)
+
+        if_it_has_work(first.chunk, of_group)
+
+    wanted = (
+        for_each_chunk(shapes.d_pairs, batch, groups, chunks),
+        for_each_chunk(shapes.pair_terms, batch, config.heads, chunks),
+    )
+    grid = groups, chunks, batch
+    return launch(kernel, f"{algebra.name}_pair_gradients", inputs, wanted, grid, tiles.launch, config.backend)
+
+
+# The token kernel
+
+
+def _state_products(program: Program, inputs: GradientInputs, keys: pl.Slice, tiles: Tiles) -> StateProducts:
+    config = program.config
+
+    def of_columns(number: Index) -> StateProducts:
+        columns = block(number, tiles.values)
+        states = [load_tile(ref, *program.place, columns, keys) for ref in (inputs.states, inputs.d_states)]
+        return steps.state_products(config.dot, *_value_tiles(program, inputs, columns), *states)
+
+    tile = _zeros(config.chunk, tiles.keys)
+    zeros = StateProducts(tile, None if inputs.dv is None else tile, tile, _zeros(tiles.keys))
+    return _sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
+
+
+class _TokenKernel(NamedTuple):
+    """One chunk of the heads that share a key head."""
+
+    algebra: Algebra
+    tiles: Tiles
+    inputs: GradientInputs
+    d_pairs: Any
+    results: Gradients  # refs; dg is None with one gate a head
+    terms: Any
+    first: Program  # of the group's first head
+
+    def store_key_block(self, number: Index) -> Gradients:
+        """Stores one block of the gradients, and returns those that the group shares."""
+        algebra, tiles, inputs, d_pairs, results, terms, first = self
+        key_heads, keys = inputs.tokens.k.shape[2], block(number, tiles.keys)
+        is_shared = [ref is not None and ref.shape[2] == key_heads for ref in results]
+
+        def of_head(member: Index) -> Gradients:
+            program = first._replace(head=first.head + member)
+            products = _state_products(program, inputs, keys, tiles)
+            found, own_terms = algebra.token_gradients(program, keys, products, d_pairs)
+            program.store_record(terms, own_terms, number)
+            for ref, tile, shared in zip(results, found, is_shared, strict=True):
+                if ref is not None and not shared:
+                    program.store(ref, keys, tile)
+            return Gradients._make(tile if shared else None for tile, shared in zip(found, is_shared, strict=True))
+
+        zeros = Gradients._make(_zeros(first.config.chunk, tiles.keys) if shared else None for shared in is_shared)
+        sums = _sum_over(first.config.heads // key_heads, of_head, zeros)
+        return algebra.group_gradients(first, keys, sums, d_pairs)
+
+    def store_shared(self, number: Index, sums: Gradients) -> None:
+        for ref, tile in zip(self.results, sums, strict=True):
+            if tile is not None:
+                self.first.store(ref, block(number, self.tiles.keys), tile)
+
+    def run_through_l2norm(self, blocks: int) -> None:
+        """x . dx' needs all of K. So the program stores every block of dx', and then corrects them from the cache."""
+        program, tokens = self.first, self.inputs.tokens
+
+        def rows(ref: Ref, number: Index) -> jax.Array:
+            return program.load(ref, block(number, self.tiles.keys)).astype(jnp.float32)
+
+        def store_block(number: Index) -> list[tuple[jax.Array, jax.Array]]:
+            sums = self.store_key_block(number)
+            self.store_shared(number, sums)
+            pairs = (rows(tokens.q, number), sums.dq), (rows(tokens.k, number), sums.dk)
+            return [(jnp.sum(x * dx, 1), jnp.sum(x * x, 1)) for x, dx in pairs]
+
+        sums = _sum_over(blocks, store_block, [(_zeros(program.config.chunk),) * 2] * 2)
+        along = [after_barrier(program.config.backend, x_dx / (x_x + L2NORM_EPSILON)) for x_dx, x_x in sums]
+
+        @pl.loop(0, blocks)
+        def correct(number: jax.Array) -> None:
+            for x, dx, factor in zip((tokens.q, tokens.k), self.results, along, strict=False):
+                program.store(dx, block(number, self.tiles.keys), rows(dx, number) - factor[:, None] * rows(x, number))
+
+
+def _tokens(algebra: Algebra, inputs: GradientInputs, d_pairs: Any) -> tuple[Gradients, Any]:
+    """dq, dk, a dg for each channel, and `Shapes.token_terms`. Without l2norm, a program takes one block of keys."""
+    config, tokens, tiles = algebra.config, inputs.tokens, configs.tokens(algebra.config)
+    batch, _, key_heads, _ = tokens.k.shape
+    blocks, chunks = ceil_div(config.key_dim, tiles.keys), tokens.layout.chunks
+    programs = 1 if config.l2norm else blocks
+
+    def kernel(operands: tuple[GradientInputs, Any], results: tuple[Gradients, Any]) -> None:
+        inputs, d_pairs = operands
+        key_head, number = lax.div(pl.program_id(0), programs), lax.rem(pl.program_id(0), programs)
+        first = _program(algebra, inputs.tokens, inputs.solved, key_head * (config.heads // key_heads))
+        group = _TokenKernel(algebra, tiles, inputs, d_pairs, *results, first)
+
+        def run() -> None:
+            if config.l2norm:
+                group.run_through_l2norm(blocks)
+            else:
+                group.store_shared(number, group.store_key_block(number))
+
+        if_it_has_work(first.chunk, run, even_if_skipped=True)  # a sequence that does not run gets zeros
+
+    like: Any = tokens.q, tokens.k, tokens.g if config.has_channel_gate else None, None
+    wanted = (
+        Gradients._make(jax.tree.map(shape_of, like)),
+        for_each_chunk(algebra.shapes.token_terms, batch, config.heads, chunks, blocks),
+    )
+    name, grid = f"{algebra.name}_token_gradients", (key_heads * programs, chunks, batch)
+    return launch(kernel, name, (inputs, d_pairs), wanted, grid, tiles.launch, config.backend)
+
+
+# The gate kernel
+
+
+def _gates(algebra: Algebra, inputs: GradientInputs, pair_terms: Any, token_terms: Any) -> tuple[Ref, Ref]:
+    """dg if there is one for each head, and dbeta."""
+    config, tokens = algebra.config, inputs.tokens
+
+    def kernel(operands: tuple[Tokens, Any, Any, Any], results: tuple[Ref, Ref]) -> None:
+        tokens, solved, pair_terms, token_terms = operands
+        program = _program(algebra, tokens, solved, pl.program_id(0))
+
+        def over_key_blocks(ref: Ref) -> jax.Array:
+            return functools.reduce(operator.add, (ref[*program.place, number] for number in range(ref.shape[3])))
+
+        def run() -> None:
+            sums = jax.tree.map(over_key_blocks, token_terms)
+            found = algebra.gate_gradients(program, program.load_record(pair_terms), sums)
+            for ref, vector in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+                program.store(ref, None, vector)
+
+        if_it_has_work(program.chunk, run, even_if_skipped=True)
+
+    wanted = None if config.has_channel_gate else shape_of(tokens.g), shape_of(tokens.beta)
+    operands, grid = (
+        (tokens, inputs.solved, pair_terms, token_terms),
+        (config.heads, tokens.layout.chunks, len(tokens.k)),
+    )
+    return launch(kernel, f"{algebra.name}_gate_gradients", operands, wanted, grid, TritonConfig(2), config.backend)
+
+
+def gradients(algebra: Algebra, inputs: GradientInputs) -> Gradients:
+    d_pairs, pair_terms = _pairs(algebra, inputs)
+    found, token_terms = _tokens(algebra, inputs, d_pairs)
+    if inputs.tokens.beta is None:
+        return found
+    dg, d_beta = _gates(algebra, inputs, pair_terms, token_terms)
+    return found._replace(dg=found.dg if dg is None else dg, d_beta=d_beta)
