@@ -59,6 +59,20 @@ class LinearStep(Linear):
         return [*super()._options(), "a decoding step"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Mamba2(Linear):
+    """The heads of v and of the gate share q and k in groups."""
+
+    def inputs(self) -> Arrays:
+        draw = Draw(self)
+        q, k = (draw.tokens(self.few, self.key_dim, unit=True) for _ in range(2))
+        g = jax.nn.log_sigmoid(draw.normal(self.batch, self.time, self.many)) / 16
+        return {"q": q, "k": k, "v": draw.tokens(self.many, self.value_dim), "g": g}
+
+    def _options(self) -> list[str]:
+        return ["Mamba-2"]
+
+
 CASES: dict[str, Case] = {
     "L1": Linear(8, 4096, 32, 32, 256, 256, "float16"),
     "L2": Linear(4, 4096, 32, 32, 128, 128),
@@ -67,4 +81,5 @@ CASES: dict[str, Case] = {
     "L5": LinearStep(128, 1, 32, 32, 128, 128),
     "L6": Linear(4, 4096, 32, 32, 128, 128, decays=True),
     "L7": LinearWithChannelGates(4, 4096, 32, 32, 128, 128),
+    "L8": Mamba2(4, 4096, 8, 128, 128, 64, decays=True),
 }

@@ -10,6 +10,8 @@ The chunkwise form takes 64 tokens at once. With S the state that enters the chu
     O  = scale * decay_from_start * Q S + P V
     S' = decay_chunk * S + K^T (decay_to_end * V)
 
+The functions hold S, V and O transposed, as the kernels do, and their comments give the formulas untransposed.
+
 The papers:
 
     Katharopoulos et al., "Transformers are RNNs", arXiv:2006.16236
@@ -21,13 +23,13 @@ The papers:
 """
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_attn.chunked.decay import gate_gradient
 from pallas_attn.chunked.recurrence import CommonOptions
 from pallas_attn.core.arrays import keep
 from pallas_attn.core.matmul import Matmul
@@ -74,6 +76,11 @@ class Options(CommonOptions):
         return -1e4 if self.elu else 0.0
 
 
+def is_decoding(time: int, sequences: int) -> bool:
+    """Whether a row's sequences are a few tokens each. One long sequence among them would be slow in short chunks."""
+    return time < DECODING + sequences
+
+
 def state_or_zeros(inputs: Inputs, options: Options) -> State:
     if inputs.initial_state is not None:
         return inputs.initial_state
@@ -112,6 +119,33 @@ def split_hi_lo(tile: jax.Array) -> list[jax.Array]:
     return [hi, tile - hi]
 
 
+class _HiLoMatmul(Matmul):
+    """Keeps 16 bits of a float32 operand by splitting it into two bfloat16 tiles. A bfloat16 operand is not split."""
+
+    def round(self, tile: jax.Array) -> jax.Array:
+        return tile
+
+    def __call__(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        return self.onto(jnp.zeros((len(left), right.shape[1]), jnp.float32), left, right)
+
+    def onto(self, total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+        def parts(tile: jax.Array) -> list[jax.Array]:
+            return [tile] if tile.dtype == self.dtype else [part.astype(self.dtype) for part in split_hi_lo(tile)]
+
+        # hi hi + hi lo + lo hi. The fourth product, lo lo, is below the 16 bits that are kept.
+        for pair in list(itertools.product(parts(left), parts(right)))[:3]:
+            total += super().__call__(*pair)
+        return total
+
+
+HI_LO = _HiLoMatmul(jnp.bfloat16, jax.lax.Precision.DEFAULT)
+
+
+def add_product(dot: Matmul, total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """total + left right, with no accumulator but `total` even for the terms of a hi/lo product."""
+    return dot.onto(total, left, right) if isinstance(dot, _HiLoMatmul) else total + dot(left, right)
+
+
 def float16_descale(bound: jax.Array, least: float = MIN_DESCALE) -> jax.Array:
     """The factor that brings an operand whose magnitudes are at most `bound` to the top of float16's range.
 
@@ -134,7 +168,7 @@ class Weights(NamedTuple):
 
     query: jax.Array  # from the entering state to each query: scale * decay_from_start
     pair: jax.Array  # from each key to each query: scale * D
-    key: jax.Array  # from each key to the leaving state: decay_to_end
+    key: jax.Array | None  # from each key to the leaving state: decay_to_end; None is 1
     decay_chunk: jax.Array  # from the entering state to the leaving one
 
 
@@ -143,19 +177,24 @@ def scores(dot: Matmul, weights: Weights, q: Float[Array, "C K"], k: Float[Array
     return dot(q, k.T) * weights.pair
 
 
+def weighted(weights: Float[Array, " C"] | None, tile: Float[Array, "V C"]) -> Float[Array, "V C"]:
+    """Without weights the tile stays as it is, and so reaches the tensor cores without passing through registers."""
+    return tile if weights is None else weights[None, :] * tile.astype(jnp.float32)
+
+
 def read_state(
-    dot: Matmul, weights: Weights, q: Float[Array, "C K"], state: Float[Array, "K V"]
-) -> Float[Array, "C V"]:
+    dot: Matmul, weights: Weights, q: Float[Array, "C K"], state: Float[Array, "V K"]
+) -> Float[Array, "V C"]:
     """The inter-chunk part of the output, which comes from the entering state."""
     # scale * decay_from_start * Q S
-    return weights.query[:, None] * dot(q, state)
+    return weighted(weights.query, dot(state, q.T))
 
 
 def update_state(
-    dot: Matmul, weights: Weights, k: Float[Array, "C K"], v: Float[Array, "C V"], state: Float[Array, "K V"]
-) -> Float[Array, "K V"]:
+    dot: Matmul, weights: Weights, k: Float[Array, "C K"], v: Float[Array, "V C"], state: Float[Array, "V K"]
+) -> Float[Array, "V K"]:
     # S' = decay_chunk * S + K^T (decay_to_end * V)
-    return weights.decay_chunk * state + dot(k.T, weights.key[:, None] * v.astype(jnp.float32))
+    return add_product(dot, weights.decay_chunk * state, weighted(weights.key, v), k)
 
 
 def read_k_sum(weights: Weights, q: Float[Array, "C K"], k_sum: Float[Array, " K"]) -> Float[Array, " C"]:
@@ -165,41 +204,5 @@ def read_k_sum(weights: Weights, q: Float[Array, "C K"], k_sum: Float[Array, " K
 
 def update_k_sum(weights: Weights, k: Float[Array, "C K"], k_sum: Float[Array, " K"]) -> Float[Array, " K"]:
     """`update_state` for the key sum z."""
-    return weights.decay_chunk * k_sum + jnp.sum(weights.key[:, None] * k.astype(jnp.float32), 0)
-
-
-class Products(NamedTuple):
-    """The products over V from which a gated chunk's gradients follow. dS' is the gradient of the leaving state."""
-
-    d_out_state: jax.Array  # dO S^T
-    v_d_state: jax.Array  # V dS'^T
-    d_out_v: jax.Array  # dO V^T
-    state_d_state: jax.Array  # each row's sum of S * dS'
-
-
-def gated_gradients(
-    dot: Matmul,
-    weights: Weights,
-    q: Float[Array, "C K"],
-    k: Float[Array, "C K"],
-    products: Products,
-    d_state_descale: float | jax.Array,
-) -> tuple[Float[Array, "C K"], Float[Array, "C K"], Float[Array, " C"]]:
-    """Takes some columns of Q and K, and returns those columns of dQ and dK, and their partial sum of dg."""
-    d_scores = products.d_out_v * weights.pair
-    dq_inter = weights.query[:, None] * products.d_out_state
-    dk_inter = (d_state_descale * weights.key)[:, None] * products.v_d_state
-    # dlog(D) = d(Q K^T) * (Q K^T)
-    by_pair = d_scores * dot(q, k.T)
-    by_query = jnp.sum(dq_inter * q.astype(jnp.float32), 1)
-    by_key = jnp.sum(dk_inter * k.astype(jnp.float32), 1)
-    by_state = d_state_descale * weights.decay_chunk * jnp.sum(products.state_d_state)
-    dg = gate_gradient(by_pair, by_query, by_key, by_state)
-
-    descale = float16_descale(jnp.abs(d_scores).max(1).max(), MIN_SCORE_DESCALE) if dot.dtype == jnp.float16 else 1.0
-    d_scores = dot.round(d_scores * (1 / descale))
-    # dQ = scale * decay_from_start * dO S^T + d(Q K^T) K
-    dq = dq_inter + descale * dot(d_scores, k)
-    # dK = decay_to_end * V dS'^T + d(Q K^T)^T Q
-    dk = dk_inter + descale * dot(d_scores.T, q)
-    return dq, dk, dg
+    k = k.astype(jnp.float32)
+    return weights.decay_chunk * k_sum + jnp.sum(k if weights.key is None else weights.key[:, None] * k, 0)

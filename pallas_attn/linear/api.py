@@ -165,7 +165,7 @@ def linear_attention(
     inputs = Inputs(q, k, v, g, state)
     call = implementations.Call(v.dtype, key_dim, value_dim, normalize, has_channel_gate(g))
     request = dispatch.Request(implementation, interpret, precision)
-    table = implementations.in_order_for(call, time)
+    table = implementations.in_order_for(call, time, packing.max_segments or 1)
     attention, backend = dispatch.choose("linear_attention", table, call, request, inputs)
     if normalize:  # the divisor cancels every scale but 0
         scale = float(scale != 0)
@@ -250,5 +250,7 @@ def _linear_attention(
     if extra_keys:
         inputs = inputs._replace(q=jnp.pad(inputs.q, ((0, 0), (extra_keys, 0), (0, 0), (0, 0))))
     op = recurrence.Op(*_axes(inputs), reference.run, devices.over_devices)
-    out, final = recurrence.run_call(op, recurrence.Runs(attention.run), inputs, packing, options, sequence_axis)
+    out, final = recurrence.run_call(
+        op, implementations.runs_of(attention, inputs), inputs, packing, options, sequence_axis
+    )
     return out[:, extra_keys:], final

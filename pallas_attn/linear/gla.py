@@ -2,14 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.chunked.recurrence import Runs
 from pallas_attn.core.arrays import keep
 from pallas_attn.kda import algebra as kda
 from pallas_attn.kda import xla
 from pallas_attn.linear.algebra import Inputs, Options, State, elu_plus_one, elu_slope, normalized
+
+_Layout: TypeAlias = jax.Array | RaggedBatch | None  # segment ids, or the table that takes their place
+_KdaRun: TypeAlias = Callable[..., tuple[jax.Array, jax.Array | None]]
 
 
 def _run(
@@ -28,26 +34,47 @@ def _features(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     return elu_plus_one(keep(None if segment_ids is None else segment_ids != 0, x))
 
 
-def on_mosaic(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
+def _runs(
+    adapter: Callable[..., tuple[jax.Array, State]], run: _KdaRun, run_ragged: _KdaRun | None, inputs: Inputs
+) -> Runs[Inputs, Options, State]:
+    """Query heads that share a state need copies of it, which must be of their own rows and not of a whole pool."""
+    takes_ragged = run_ragged is not None and (inputs.initial_state is None or inputs.heads == inputs.v.shape[2])
+    return Runs(functools.partial(adapter, run), functools.partial(adapter, run_ragged) if takes_ragged else None)
+
+
+def _with_features_first(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Options) -> tuple[jax.Array, State]:
+    if options.elu:
+        places = jnp.arange(inputs.k.shape[1], dtype=jnp.int32)
+        ids = layout.segment_ids(places) if isinstance(layout, RaggedBatch) else layout
+        q, k = (_features(x, ids).astype(x.dtype) for x in (inputs.q, inputs.k))
+        inputs = inputs._replace(q=q, k=k)
+    out, final = _run(lambda inputs: run(inputs, layout, options, l2norm=False), inputs)
+    return out, State(final, k_sum=None)
+
+
+def on_mosaic(inputs: Inputs) -> Runs[Inputs, Options, State]:
     from pallas_attn.kda.mosaic import passes
 
-    if options.elu:
-        q, k = (_features(x, segment_ids).astype(x.dtype) for x in (inputs.q, inputs.k))
-        inputs = inputs._replace(q=q, k=k)
-    out, final = _run(functools.partial(passes.run, segment_ids=segment_ids, options=options, l2norm=False), inputs)
+    return _runs(_with_features_first, passes.run, getattr(passes, "run_ragged", None), inputs)
+
+
+def _with_feature_map(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Options) -> tuple[jax.Array, State]:
+    feature_map = kda.FeatureMap(elu_plus_one, elu_slope, options.key_padding) if options.elu else None
+    out, final = _run(lambda inputs: run(inputs, layout, options, l2norm=False, feature_map=feature_map), inputs)
     return out, State(final, k_sum=None)
 
 
-def on_triton(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
+def on_triton(inputs: Inputs) -> Runs[Inputs, Options, State]:
     from pallas_attn.kda import triton
 
-    feature_map = kda.FeatureMap(elu_plus_one, elu_slope, options.key_padding) if options.elu else None
-    run = functools.partial(triton.run, layout=segment_ids, options=options, l2norm=False, feature_map=feature_map)
-    out, final = _run(run, inputs)
-    return out, State(final, k_sum=None)
+    return _runs(_with_feature_map, triton.run, getattr(triton, "run_ragged", None), inputs)
 
 
-def on_xla(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
+def on_xla(inputs: Inputs) -> Runs[Inputs, Options, State]:
+    return Runs(_run_in_plain_jax)
+
+
+def _run_in_plain_jax(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
     if options.elu:
         inputs = inputs._replace(q=_features(inputs.q, segment_ids), k=_features(inputs.k, segment_ids))
     # The normalised gradient is a small difference of large terms, which one TF32 product cannot hold.

@@ -1,21 +1,22 @@
 """Linear attention's implementations: what each must offer, and the order in which they are tried."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_attn.chunked import gates
-from pallas_attn.chunked.recurrence import Run
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.chunked.recurrence import Runs
 from pallas_attn.core import refusals
 from pallas_attn.core.backend import Backend, Compiler
 from pallas_attn.core.dispatch import Implementation, preferring
 from pallas_attn.gpu.triton import compilers
 from pallas_attn.linear import gla, reference, xla
-from pallas_attn.linear.algebra import DECODING, Inputs, Options, State
+from pallas_attn.linear.algebra import Inputs, Options, State, is_decoding
 
 
 class Call(NamedTuple):
@@ -36,16 +37,30 @@ class LinearAttention(Protocol):
         """
 
 
+@runtime_checkable
+class TakesRagged(Protocol):
+    """What an implementation may offer beside `run`, so that no sequence's tokens or states are copied for it."""
+
+    def run_ragged(self, inputs: Inputs, sequences: RaggedBatch, options: Options) -> tuple[jax.Array, State]:
+        """As `recurrence.RunRagged` says."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _EitherGate:
     """An implementation that hands a call with a gate for each key channel to `gla.py`."""
 
     per_head: LinearAttention
-    per_channel: Run[Inputs, Options, State]
+    per_channel: Callable[[Inputs], Runs[Inputs, Options, State]]
 
     def run(self, inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
-        run = self.per_channel if gates.has_channel_gate(inputs.g) else self.per_head.run
-        return run(inputs, segment_ids, options)
+        return runs_of(self, inputs).run(inputs, segment_ids, options)
+
+
+def runs_of(attention: LinearAttention, inputs: Inputs) -> Runs[Inputs, Options, State]:
+    """All that an implementation offers for these inputs."""
+    if not isinstance(attention, _EitherGate):
+        return Runs(attention.run, attention.run_ragged if isinstance(attention, TakesRagged) else None)
+    return attention.per_channel(inputs) if gates.has_channel_gate(inputs.g) else runs_of(attention.per_head, inputs)
 
 
 def _mosaic() -> LinearAttention:
@@ -55,7 +70,7 @@ def _mosaic() -> LinearAttention:
 
 
 def _triton() -> LinearAttention:
-    from pallas_attn.linear import triton
+    from pallas_attn.linear.triton import passes as triton
 
     return _EitherGate(triton, gla.on_triton)
 
@@ -95,7 +110,7 @@ IMPLEMENTATIONS: tuple[Implementation[Call, LinearAttention], ...] = (
 )
 
 
-def in_order_for(call: Call, time: int) -> Sequence[Implementation[Call, LinearAttention]]:
+def in_order_for(call: Call, time: int, sequences: int) -> Sequence[Implementation[Call, LinearAttention]]:
     """For decoding, Triton's small programs move a state faster than one large block on each SM."""
-    is_decoding = time <= DECODING and not call.has_channel_gate
-    return preferring(IMPLEMENTATIONS, Compiler.TRITON) if is_decoding else IMPLEMENTATIONS
+    prefers_triton = is_decoding(time, sequences) and not call.has_channel_gate
+    return preferring(IMPLEMENTATIONS, Compiler.TRITON) if prefers_triton else IMPLEMENTATIONS

@@ -14,16 +14,21 @@ Three more terms:
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from pallas_attn.chunked.decay import Decay
-from pallas_attn.chunked.packing import Documents, starts_in_chunk
-from pallas_attn.core.arrays import chunked, keep
+from pallas_attn.chunked.packing import CHUNK, Documents, starts_in_chunk
+from pallas_attn.chunked.ragged import RaggedBatch, chunks_of, count_chunks
+from pallas_attn.core.arrays import ceil_div, chunked, keep, resize, take_along_time
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.refs import Ref
+from pallas_attn.linear.algebra import Inputs, Options
+
+# How a row divides. A span is a stretch that runs from its own state: a sequence, or a part of a split row.
+Layout: TypeAlias = Documents | RaggedBatch
 
 
 class Normalizer(enum.Enum):
@@ -55,7 +60,11 @@ class Scan:
     normalizer: Normalizer | None = None
     has_gates: bool = False
     decays_state: bool = False  # by a gate, or by a reset where a document begins; otherwise DECAY_CHUNK is 1
-    weights_keys: bool = True  # otherwise every KEY_WEIGHT is 1
+    scales_queries: bool = False  # by `TokenFactors.scale`
+    scales_keys: bool = False
+    group: int = 1  # this many consecutive heads of the keys and values add to one state and one output
+    is_gradient: bool = False  # the results of a sequence that does not run are then 0, and never NaN
+    is_decoding: bool = False  # the spans are so short that the time is that of reading and writing the states
     reverse: bool = False  # from the last token to the first
     precise: bool = False  # products take hi/lo operands; on Triton, float16 inputs get float32 products instead
     precise_read: bool = False  # only the product Q S takes a hi/lo operand, the state
@@ -70,10 +79,14 @@ class Scan:
         return self.rescales_state and self.has_gates
 
 
-class StateGradients(NamedTuple):
-    """dS', the gradient of the state that leaves each chunk of 64 tokens. All are [batch, heads, chunks, ...]."""
+class ChunkStates(NamedTuple):
+    """The state with which a scan enters each chunk of 64 tokens. All are [batch, chunks, heads, ...].
 
-    kv: Ref  # [..., V, K], divided by the scan's scale
+    In the forward pass that is S. In the scan for dv it is dS', the gradient of the state that leaves the chunk,
+    divided by the scan's scale.
+    """
+
+    kv: Ref  # [..., V, K]
     descale: Ref = None  # [..., V], of each row, in float16
     k_sum: Ref = None  # [..., K]; the scan for dv stores it in partial sums
 
@@ -81,7 +94,7 @@ class StateGradients(NamedTuple):
 class ScanInputs(NamedTuple):
     """Token arrays are [batch, time, heads, dim]. An array with fewer heads is shared by groups of the scan's heads.
 
-    A span is a stretch of a row that runs from its own state: a document, or a part of a split sequence.
+    With `RaggedBatch.slots`, the two states are pools, and `ScanOutputs.state` is that pool updated in place.
     """
 
     queries: Ref  # without them the scan only updates the state
@@ -92,7 +105,8 @@ class ScanInputs(NamedTuple):
     saved_out_lo: Ref = None
     state: Ref = None  # [batch, spans, heads, the keys' dim, the values' dim]; None is zeros
     k_sum: Ref = None  # [batch, spans, heads, K]
-    d_states: StateGradients | None = None  # given these, the scan for dq also computes dk and dg
+    d_states: ChunkStates | None = None  # given these, the scan for dq also computes dk and dg
+    chunk_states: ChunkStates | None = None  # given these too, it carries no state, and takes the chunks in parallel
 
     @property
     def queries_or_keys(self) -> Ref:
@@ -108,7 +122,7 @@ class ScanOutputs(NamedTuple):
     dk: Ref = None
     state: Ref = None  # if it has fewer heads than the scan, each group's first head stores it
     k_sum: Ref = None
-    d_states: StateGradients | None = None
+    chunk_states: ChunkStates | None = None
     # These are [batch, time, heads]. A kernel stores them as partial sums, [batch, heads, chunks, partials, chunk].
     reciprocals: Ref = None  # 1 / q.z
     delta: Ref = None
@@ -124,10 +138,11 @@ class Tiling(NamedTuple):
 class ScanKernel:
     """The scan in one kernel language."""
 
-    launch: Callable[[Scan, ScanInputs, jax.Array, Documents, ScanOutputs], ScanOutputs]  # takes `chunk_factors`
+    launch: Callable[[Scan, ScanInputs, jax.Array, Layout, ScanOutputs], ScanOutputs]  # takes `chunk_factors`
     tiling: Callable[[Scan, ScanInputs], Tiling]
     padded_dim: Callable[[int], int]  # rounds a head dim up to one that a state may have
-    pads_tokens: bool  # whether the token arrays need that dim too
+    takes_chunk_states: Callable[[Inputs, Options], bool]  # whether a gated call's gradients start from stored states
+    sums_groups: bool  # whether it offers `Scan.group`
     max_dim_for_delta: int = 0  # the largest head dim at which it offers `Scan.computes_delta`
 
 
@@ -158,12 +173,42 @@ def has_factor(factors: Ref, which: Factor) -> bool:
     return factors.shape[-2] > which
 
 
+def begin_of(layout: Layout) -> jax.Array | None:
+    """`Documents.begin`, if documents share chunks."""
+    return layout.begin if isinstance(layout, Documents) else None
+
+
+def count_layout_chunks(layout: Layout, time: int) -> int:
+    """The length of an axis of chunks of 64 tokens."""
+    return count_chunks(time, layout.count) if isinstance(layout, RaggedBatch) else ceil_div(time, CHUNK)
+
+
+def in_chunk_order(layout: Layout, scalars: jax.Array) -> jax.Array:
+    """[batch, time, heads] as the chunks take it, with zeros for padding. Each ragged sequence starts a chunk."""
+    scalars = keep(layout.real, scalars)
+    if isinstance(layout, Documents):
+        return scalars
+    chunks, offsets = chunks_of(layout, scalars.shape[1]), jnp.arange(CHUNK, dtype=jnp.int32)[None, None]
+    places, is_inside = chunks.start[..., None] + offsets, offsets < chunks.length[..., None]
+    return keep(jax.lax.collapse(is_inside, 1), take_along_time(scalars, jax.lax.collapse(places, 1)))
+
+
+def in_token_order(layout: Layout, scalars: jax.Array, time: int) -> jax.Array:
+    """The inverse of `in_chunk_order`. No kernel stores the scalars of a sequence that does not run, which are 0."""
+    if isinstance(layout, Documents):
+        return resize(scalars, {1: time})
+    token = jnp.arange(time, dtype=jnp.int32)
+    sequence = layout.of_tokens(token)
+    places = token[None] + take_along_time(chunks_of(layout, time).first * CHUNK - layout.bounds, sequence)
+    return keep(layout.real, keep(take_along_time(layout.runs, sequence), take_along_time(scalars, places)))
+
+
 def chunk_factors(
     scan: Scan,
     g: jax.Array | None,
     of_queries: TokenFactors,
     of_keys: TokenFactors,
-    documents: Documents,
+    layout: Layout,
     tokens: jax.Array,
     size: int,
 ) -> jax.Array:
@@ -176,7 +221,7 @@ def chunk_factors(
     heads = max(x.shape[2] if x.ndim else 1 for x in columns)
     needs_gates = scan.has_gates and tokens.dtype == jnp.float32
     has_extras = of_keys.extra is not None or (scan.normalizer is Normalizer.FOR_DQ_DK and not scan.computes_delta)
-    has_scales = documents.real is not None or any(x is not None for x in given)
+    has_scales = layout.real is not None or any(x is not None for x in given)
     needed = {
         Factor.GATE_SUM: True,
         Factor.KEY_SCALE: has_scales,
@@ -187,7 +232,7 @@ def chunk_factors(
 
     def by_chunk(x: jax.Array) -> jax.Array:
         x = jnp.repeat(x, heads // x.shape[2], 2) if x.ndim else x
-        x = keep(documents.real, jnp.broadcast_to(x, (*tokens.shape[:2], heads)))
+        x = in_chunk_order(layout, jnp.broadcast_to(x, (*tokens.shape[:2], heads)))
         return chunked(x.swapaxes(1, 2), size, axis=2)
 
     def of_chunk(first: jax.Array | None, g: jax.Array, *factors: jax.Array) -> jax.Array:
@@ -202,15 +247,15 @@ def chunk_factors(
         signed_sum = -gate_sum if scan.reverse else gate_sum
         return jnp.stack([*weights, signed_sum, query_scale, key_scale, query_extra, key_extra, g][: last + 1])
 
-    first = None if documents.begin is None else starts_in_chunk(documents.begin, size)
+    first = None if (begin := begin_of(layout)) is None else starts_in_chunk(begin, size)
     of_row = jax.vmap(jax.vmap(of_chunk), in_axes=(None, *[0] * len(columns)))
     return jax.vmap(of_row)(first, *map(by_chunk, columns))
 
 
-def size_of(documents: Documents, wanted: ScanOutputs) -> tuple[int, int, int, int]:
-    """A scan's batch, spans, heads and value dim."""
+def size_of(wanted: ScanOutputs) -> tuple[int, int, int]:
+    """A scan's batch, heads and value dim."""
     result = wanted.state if wanted.out is None else wanted.out
-    return result.shape[0], documents.spans, result.shape[2], result.shape[-1]
+    return result.shape[0], result.shape[2], result.shape[-1]
 
 
 def as_partial_sums(wanted: ScanOutputs, factors: jax.Array, *, of_delta: int, of_dg: int) -> ScanOutputs:

@@ -16,10 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_attn.chunked.packing import CHUNK, Documents
-from pallas_attn.core.arrays import ceil_div, chunked, unchunked
+from pallas_attn.chunked.packing import CHUNK
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.core.arrays import ceil_div, chunked
 from pallas_attn.linear.scan import (
     Factor,
+    Layout,
     Normalizer,
     Scan,
     ScanInputs,
@@ -27,16 +29,24 @@ from pallas_attn.linear.scan import (
     ScanOutputs,
     TokenFactors,
     chunk_factors,
+    in_token_order,
 )
 
 _SHORTEST_PART = 8  # chunks
 _FEWEST_PARTS = 3  # each part is scanned twice, so two would gain nothing
+_SMALLEST_GROUP = 8  # heads; each part stores a dq and a dk, which XLA adds
 
 
 def count_parts(column_blocks: int, chunks: int, cores: int) -> int:
     """How many parts fill the GPU, given the number of blocks of 64 value columns over all rows and heads."""
     parts = min(cores // column_blocks, chunks // _SHORTEST_PART)
     return parts if parts >= _FEWEST_PARTS else 1
+
+
+def count_group_parts(blocks: int, group: int, cores: int) -> int:
+    """Into how many parts the gradient kernels cut a group of heads, which is 1 if `blocks` already fill the GPU."""
+    divisors = (parts for parts in range(1, group // _SMALLEST_GROUP + 1) if group % parts == 0)
+    return max((parts for parts in divisors if blocks * parts <= 2 * cores), default=1)
 
 
 class ScanCall(NamedTuple):
@@ -46,9 +56,16 @@ class ScanCall(NamedTuple):
     scan: Scan
     arrays: ScanInputs
     g: jax.Array | None
-    documents: Documents
+    layout: Layout
     of_queries: TokenFactors = TokenFactors()
     of_keys: TokenFactors = TokenFactors()
+
+
+def _count_states(scan: Scan, *sources: jax.Array | None, keys: jax.Array | None) -> int:
+    """How many heads a scan needs for these arrays."""
+    if scan.group > 1 and keys is not None:
+        return keys.shape[2] // scan.group
+    return max(x.shape[2] for x in sources if x is not None)
 
 
 class _Split(NamedTuple):
@@ -60,18 +77,18 @@ class _Split(NamedTuple):
 
     @staticmethod
     def of(call: ScanCall) -> "_Split":
-        arrays, documents = call.arrays, call.documents
+        arrays, layout = call.arrays, call.layout
         batch, time, _, _ = arrays.queries_or_keys.shape
-        heads = max(x.shape[2] for x in (arrays.queries, arrays.keys, arrays.values, arrays.state) if x is not None)
-        if documents.bounds is not None:  # documents with their own states already run in parallel
+        if isinstance(layout, RaggedBatch) or layout.bounds is not None or arrays.chunk_states is not None:
             return _Split(call, 1, time)
+        heads = _count_states(call.scan, arrays.queries, arrays.keys, arrays.values, arrays.state, keys=arrays.keys)
         chunks = ceil_div(time, CHUNK)
         value_dim = (arrays.state if arrays.values is None else arrays.values).shape[-1]
         parts = count_parts(batch * heads * ceil_div(value_dim, 64), chunks, call.scan.backend.device.cores)
         tokens = CHUNK * ceil_div(chunks, parts)
         bounds = np.minimum(np.arange(ceil_div(time, tokens) + 1, dtype=np.int32) * tokens, chunks * CHUNK)
         if len(bounds) > 2:
-            call = call._replace(documents=documents._replace(bounds=jnp.asarray(np.tile(bounds, (batch, 1)))))
+            call = call._replace(layout=layout._replace(bounds=jnp.asarray(np.tile(bounds, (batch, 1)))))
         return _Split(call, len(bounds) - 1, tokens)
 
     @property
@@ -87,7 +104,7 @@ class _Split(NamedTuple):
         call = self.call
         scan = self.scan_without_queries if arrays.queries is None else call.scan
         size = call.kernel.tiling(scan, arrays).tokens
-        return chunk_factors(scan, call.g, call.of_queries, call.of_keys, call.documents, arrays.queries_or_keys, size)
+        return chunk_factors(scan, call.g, call.of_queries, call.of_keys, call.layout, arrays.queries_or_keys, size)
 
     def launch(self, scan: Scan, arrays: ScanInputs, factors: jax.Array, wanted: ScanOutputs) -> ScanOutputs:
         """`wanted` has the shapes of an unsplit call's results, but a final state comes back for each part."""
@@ -96,11 +113,12 @@ class _Split(NamedTuple):
             return None if state is None else state.update(shape=(state.shape[0], self.parts, *state.shape[2:]))
 
         def by_token(partial_sums: jax.Array) -> jax.Array:
-            return unchunked(partial_sums.sum(3), arrays.queries_or_keys.shape[1], axis=2).swapaxes(1, 2)
+            scalars = jax.lax.collapse(partial_sums.sum(3), 2).swapaxes(1, 2)
+            return in_token_order(self.call.layout, scalars, arrays.queries_or_keys.shape[1])
 
         if self.parts > 1:
             wanted = wanted._replace(state=for_each_part(wanted.state), k_sum=for_each_part(wanted.k_sum))
-        results = self.call.kernel.launch(scan, arrays, factors, self.call.documents, wanted)
+        results = self.call.kernel.launch(scan, arrays, factors, self.call.layout, wanted)
         reciprocals, delta, dg = jax.tree.map(by_token, (results.reciprocals, results.delta, results.dg))
         return results._replace(reciprocals=reciprocals, delta=delta, dg=dg)
 
@@ -108,8 +126,8 @@ class _Split(NamedTuple):
         """Step 1: each part's B. The query heads that share a state are scanned only once."""
         call, arrays = self.call, self.without_queries
         given = call.arrays
-        sources = given.keys, given.values, given.state, given.k_sum
-        leading = len(given.values), 1, max(factors.shape[1], *(x.shape[2] for x in sources if x is not None))
+        sources = given.keys, given.values, given.state, given.k_sum, factors.swapaxes(1, 2)
+        leading = len(given.values), 1, _count_states(call.scan, *sources, keys=given.keys)
         dims = (call.kernel.padded_dim(x.shape[3]) for x in (given.keys, given.values))
         wanted = ScanOutputs(state=jax.ShapeDtypeStruct((*leading, *dims), jnp.float32), delta=delta)
         if given.k_sum is not None:
@@ -129,7 +147,7 @@ class _Split(NamedTuple):
         order = slice(None, None, -1 if self.call.scan.reverse else 1)
         heads = local.shape[2]
         chunks = self.tokens // factors.shape[4]
-        decay_chunk = factors[..., Factor.DECAY_CHUNK, 0]
+        decay_chunk = factors[:, :: ceil_div(factors.shape[1], heads), :, Factor.DECAY_CHUNK, 0]
         decay_chunk = jnp.pad(
             decay_chunk, ((0, 0), (0, 0), (0, self.parts * chunks - decay_chunk.shape[2])), constant_values=1
         )

@@ -30,7 +30,7 @@ def _outputs(dot: Matmul, weights: Weights, queries: jax.Array, own: _Chunk | No
 
     def of_head(q: jax.Array) -> jax.Array:
         assert state.kv is not None
-        out = algebra.read_state(dot, weights, q, state.kv)
+        out = algebra.read_state(dot, weights, q, state.kv.T).T
         divisor = None if state.k_sum is None else algebra.read_k_sum(weights, q, state.k_sum)
         if own is not None:
             scores = algebra.scores(dot, weights, q, own.k)
@@ -45,7 +45,7 @@ def _outputs(dot: Matmul, weights: Weights, queries: jax.Array, own: _Chunk | No
 def _next_state(dot: Matmul, weights: Weights, k: jax.Array, v: jax.Array, state: State) -> State:
     assert state.kv is not None
     k_sum = None if state.k_sum is None else algebra.update_k_sum(weights, k, state.k_sum)
-    return State(algebra.update_state(dot, weights, k, v, state.kv), k_sum)
+    return State(algebra.update_state(dot, weights, k, v.T, state.kv.T).T, k_sum)
 
 
 def _one_state(options: Options, states: State, tokens: Inputs, documents: Documents) -> tuple[jax.Array, State]:
@@ -58,7 +58,7 @@ def _one_state(options: Options, states: State, tokens: Inputs, documents: Docum
         q, k = (keep(documents.real, algebra.elu_plus_one(x)) for x in (q, k))
     if not options.causal:
         scales = jnp.full(len(q), options.scale, jnp.float32)
-        weights = Weights(scales, pair=jnp.float32(0), key=jnp.ones(time, jnp.float32), decay_chunk=jnp.float32(1))
+        weights = Weights(scales, pair=jnp.float32(0), key=None, decay_chunk=jnp.float32(1))
         state = _next_state(dot, weights, k, v, jax.tree.map(lambda x: x[0], states))
         return _outputs(dot, weights, q, None, state), jax.tree.map(lambda x: x[None], state)
 

@@ -12,7 +12,7 @@ import pallas_attn as pa
 from pallas_attn.core import dispatch
 from pallas_attn.linear import split
 from pallas_attn.testing.properties import assert_results_close
-from tests.linear.problems import NORMALISED, chunked_implementations, problem
+from tests.linear.problems import NORMALISED, chunked_implementations, problem, with_shared_keys
 from tests.support.running import (
     assert_matches,
     cotangents_for,
@@ -146,6 +146,17 @@ def test_two_state_warpgroups(monkeypatch, dim, options):
     small = dataclasses.replace(dispatch.current_device(), cores=1)
     monkeypatch.setattr(dispatch, "current_device", lambda *_: small)
     assert_matches("mosaic", attention, problem(200, key_dim=dim, value_dim=128), **options)
+
+
+@pytest.mark.mosaic
+def test_two_heads_in_a_block_and_their_groups_gradients(monkeypatch):
+    small = dataclasses.replace(dispatch.current_device(), cores=1)
+    monkeypatch.setattr(dispatch, "current_device", lambda *_: small)
+    inputs = with_shared_keys(problem(70, key_heads=4, heads=4, key_dim=128, gated=True, states=()), 1)
+    ids = ids_from([(1, 30), (0, 3), (2, 37)])
+    for name in "qkv":
+        inputs[name][ids == 0] = np.nan
+    assert_matches("mosaic", attention, inputs, segment_ids=ids, return_state=True)
 
 
 @over("xla", "triton", "mosaic on a GPU")

@@ -1,8 +1,8 @@
 """The gradient kernel of gated linear attention on Hopper: the scan for dq, extended to compute dk and dg too.
 
 The gate is that of Mamba-2 (Dao and Gu, "Transformers are SSMs", arXiv:2405.21060), one for each head. The kernel
-carries S^T forward through the chunks, and reads each chunk's dS', which the scan for dv stored. As in
-`algebra.gated_gradients`, with dP for the gradient of Q K^T:
+carries S^T forward through the chunks, and reads each chunk's dS', which the scan for dv stored.
+With dP for the gradient of Q K^T:
 
     dP = scale * (dO V^T) * D
     dQ = dQ_inter + dP K          dQ_inter = scale * decay_from_start * dO S^T
@@ -59,7 +59,7 @@ from pallas_attn.linear.mosaic.scan import (
     rescale_scores,
     scaled_like_scores,
 )
-from pallas_attn.linear.scan import Factor, Scan, ScanOutputs, StateGradients
+from pallas_attn.linear.scan import ChunkStates, Factor, Scan, ScanOutputs
 
 # The block's size and its own buffers
 
@@ -67,7 +67,7 @@ from pallas_attn.linear.scan import Factor, Scan, ScanOutputs, StateGradients
 class _Buffers(NamedTuple):
     """Each has an entry for each state warpgroup."""
 
-    d_state: StateGradients  # its 64 columns of dS'
+    d_state: ChunkStates  # its 64 columns of dS'
     d_state_loaded: Ref  # a barrier
     scratch: Ref  # a tile for terms of dg, in bfloat16 for its range; one more follows for the score warpgroup
     token_terms: Ref  # two vectors: q . dQ_inter for each query, and k . dK_inter for each key
@@ -80,10 +80,10 @@ def _count_state_warpgroups(scan: Scan, shape: Shape, width: int, outputs: ScanO
     return count_state_warpgroups(shape, scan.backend.device.cores) if can_pair else 1
 
 
-def _own_buffers(layout: Layout, d_states: StateGradients | None) -> _Buffers:
+def _own_buffers(layout: Layout, d_states: ChunkStates | None) -> _Buffers:
     assert d_states is not None
     warpgroups = layout.warpgroups
-    d_state = StateGradients(
+    d_state = ChunkStates(
         idioms.tiles((warpgroups, layout.width, WIDTH), layout.dtype),
         descale=None if d_states.descale is None else plgpu.SMEM((warpgroups, layout.width), jnp.float32),
         k_sum=None if d_states.k_sum is None else idioms.vectors(warpgroups),
@@ -100,7 +100,7 @@ def _own_scratch(this: Block[_Buffers]) -> Ref:
     return idioms.select_buffers(this.buffers.own.scratch, warpgroup())
 
 
-def _fill(scratch: Ref, tile: jax.Array) -> None:
+def fill(scratch: Ref, tile: jax.Array) -> None:
     """Overwrites the scratch tile once all four warps have read it, and makes the new one visible to them."""
     plgpu.commit_smem()
     scratch[...] = tile.astype(scratch.dtype)
@@ -124,17 +124,17 @@ def _query_key_products(scan: Scan, stage: Stage, first_column: Index, scratch: 
         return idioms.add_products(total, *((q, transposed(k)) for q, k in pairs))
     for index, (q, k) in enumerate(pairs):
         first = first_column + index * WIDTH
-        _fill(scratch, features(scan, load_tile(k), first, axis=1))
+        fill(scratch, features(scan, load_tile(k), first, axis=1))
         q_features = idioms.narrow(features(scan, load_tile(q), first, axis=1), scratch.dtype)
         total = idioms.add_products(total, (q_features, transposed(scratch)))
     return total
 
 
-def _dg_of_pairs(by_pair: Ref) -> jax.Array:
-    """For each gate t, the sum over j < t <= i of by_pair[i, j]."""
+def later_pairs(by_pair: Ref) -> jax.Array:
+    """Gate t lies between the pairs j < t <= i. So the pairs' part of its dg is the sum of this over j < t."""
     is_later = idioms.narrow(jnp.where(idioms.triangle(operator.le), 1.0, 0.0), by_pair.dtype)
     # later[t, j] = sum over i >= t of by_pair[i, j]
-    return jnp.where(idioms.triangle(operator.gt), idioms.product(is_later, by_pair), 0.0).sum(1)
+    return idioms.product(is_later, by_pair)
 
 
 def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
@@ -142,18 +142,19 @@ def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
     d_scores = compute_scores(this.scan, stage)
     first_column, scratch = this.job.columns(0).start, _own_scratch(this)
     # dlog(D) = dP * (Q K^T)
-    _fill(scratch, d_scores * _query_key_products(this.scan, stage, first_column, scratch))
+    fill(scratch, d_scores * _query_key_products(this.scan, stage, first_column, scratch))
     if this.scan.rescales_scores:
         d_scores = rescale_scores(this, step, d_scores, by_row=False)
     pipeline.store_scores(this, step, d_scores)
     pipeline.signal_scored(this, step)
-    _store_partial_dg(this, step, _dg_of_pairs(_own_scratch(this)))
+    later = later_pairs(_own_scratch(this))
+    _store_partial_dg(this, step, jnp.where(idioms.triangle(operator.gt), later, 0.0).sum(1))
 
 
 # A state warpgroup
 
 
-def _own_d_state(this: Block[_Buffers]) -> StateGradients:
+def _own_d_state(this: Block[_Buffers]) -> ChunkStates:
     return idioms.select_buffers(this.buffers.own.d_state, warpgroup())
 
 
@@ -161,18 +162,18 @@ def _load_d_state(this: Block[_Buffers], step: jax.Array) -> None:
     """Starts the copy of this warpgroup's columns of dS'. It has one buffer, so it stays out of the ring."""
     assert this.inputs.d_states is not None
     columns = block(this.column_block)
-    places = StateGradients(kv=(slice(None), columns), descale=slice(None), k_sum=columns)
+    places = ChunkStates(kv=(slice(None), columns), descale=slice(None), k_sum=columns)
     copies = zip(this.inputs.d_states, places, _own_d_state(this), strict=True)
 
     @pl.when(step < this.job.steps)
     def _() -> None:
         for array, place, buffer in copies:
             if array is not None:
-                copy = Copy(this.job.of_chunk(array, step).at[place], buffer)
+                copy = Copy(this.of_chunk_states(array, step).at[place], buffer)
                 copy.load(this.buffers.own.d_state_loaded.at[warpgroup()])
 
 
-def _use_d_state(step: StateStep[_Buffers], state: jax.Array, d_state: StateGradients) -> tuple[jax.Array, jax.Array]:
+def _use_d_state(step: StateStep[_Buffers], state: jax.Array, d_state: ChunkStates) -> tuple[jax.Array, jax.Array]:
     """Returns dK_inter, and decay_chunk * sum(S * dS') for each of the warpgroup's columns of K."""
     factors = step.stage.factors
     # A float16 dS' has a descale for each column of V. The product sums over V, so all are brought to the largest.
@@ -208,7 +209,7 @@ def _use_d_state(step: StateStep[_Buffers], state: jax.Array, d_state: StateGrad
 
 def _store_token_sums(terms: jax.Array, scratch: Ref, sums: Ref) -> None:
     """Sums each token's terms. They lie in a column, which spans four warps, so the tile is transposed in `scratch`."""
-    _fill(scratch, terms)
+    fill(scratch, terms)
     idioms.store_plain(sums, load_tile(transposed(scratch)).sum(1))
 
 

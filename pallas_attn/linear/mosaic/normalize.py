@@ -52,7 +52,7 @@ from pallas_attn.linear import algebra
 from pallas_attn.linear.mosaic import pipeline
 from pallas_attn.linear.mosaic.pipeline import Block, Layout, Stage, StateStep, warpgroup
 from pallas_attn.linear.mosaic.scan import compute_scores, paired_with_scores, read_state, store_k_sum
-from pallas_attn.linear.scan import Factor, Scan, ScanOutputs, StateGradients
+from pallas_attn.linear.scan import ChunkStates, Factor, Scan, ScanOutputs
 
 MAX_HEAD_DIM = 2 * WIDTH  # two state warpgroups cover this K, and their registers hold a precise state of this V
 
@@ -70,7 +70,7 @@ def _count_state_warpgroups(scan: Scan, shape: Shape, width: int, outputs: ScanO
     return shape.value_dim // WIDTH
 
 
-def _own_buffers(layout: Layout, d_states: StateGradients | None) -> _Buffers:
+def _own_buffers(layout: Layout, d_states: ChunkStates | None) -> _Buffers:
     delta_ready = plgpu.Barrier(num_arrivals=layout.warpgroups, num_barriers=layout.depth)
     return _Buffers(idioms.vectors(layout.depth, layout.warpgroups), delta_ready, idioms.vectors(layout.depth))
 

@@ -1,4 +1,4 @@
-"""Linear attention on Mosaic GPU: chooses one of the three Hopper kernels for each scan of `linear/passes.py`."""
+"""Linear attention on Mosaic GPU: chooses one of the four Hopper kernels for each scan of `linear/passes.py`."""
 
 import jax
 
@@ -6,7 +6,7 @@ from pallas_attn.chunked.packing import CHUNK, Documents
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 from pallas_attn.linear import passes
 from pallas_attn.linear.algebra import Inputs, Options, State
-from pallas_attn.linear.mosaic import gradients, normalize, pipeline
+from pallas_attn.linear.mosaic import gradients, group_gradients, normalize, pipeline
 from pallas_attn.linear.mosaic import scan as plain_scan
 from pallas_attn.linear.scan import Scan, ScanInputs, ScanKernel, ScanOutputs, Tiling
 
@@ -14,6 +14,8 @@ from pallas_attn.linear.scan import Scan, ScanInputs, ScanKernel, ScanOutputs, T
 def _launch(
     scan: Scan, arrays: ScanInputs, factors: jax.Array, documents: Documents, wanted: ScanOutputs
 ) -> ScanOutputs:
+    if arrays.chunk_states is not None:
+        return group_gradients.launch_gradients(scan, arrays, factors, documents, wanted)
     if arrays.d_states is not None:
         return pipeline.launch_scan(gradients.KERNEL, scan, arrays, factors, documents, wanted)
     if scan.computes_delta:
@@ -25,7 +27,8 @@ _KERNEL = ScanKernel(
     _launch,
     tiling=lambda scan, arrays: Tiling(CHUNK, WIDTH),
     padded_dim=pipeline.padded_dim,
-    pads_tokens=False,  # TMA reads zeros past the end of a head
+    takes_chunk_states=group_gradients.takes,
+    sums_groups=False,
     max_dim_for_delta=normalize.MAX_HEAD_DIM,
 )
 

@@ -28,12 +28,12 @@ from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.linear import algebra
 from pallas_attn.linear.scan import (
+    ChunkStates,
     Factor,
     Normalizer,
     Scan,
     ScanInputs,
     ScanOutputs,
-    StateGradients,
     as_partial_sums,
     size_of,
 )
@@ -99,7 +99,8 @@ class Buffers(NamedTuple, Generic[Own]):
     ring: Ring[Stage]
     prepared: Ref  # a barrier for each stage: its padding is cleared, and elu+1 is applied
     scored: Ref  # a barrier for each stage: the score warpgroup has stored P, and no longer reads the stage
-    scores: Ref  # [slots, tiles, 64, 64]: P, or its hi and lo; with `Scan.computes_delta`, then also its mask
+    scores: Ref  # [slots, tiles, 64, 64]: P, or its hi and lo; with `Scan.computes_delta`, then also its mask;
+    # or each head's P
     output_scales: Ref  # for each stage and query: 1 / q.z, or the descale of its row of P
     k_sum: Ref  # z or dz, in strips of 64
     own: Own
@@ -113,6 +114,7 @@ class Layout(NamedTuple):
     outputs: ScanOutputs
     warpgroups: int  # that hold a state
     depth: int  # of the ring
+    pairs_heads: bool  # whether each state warpgroup has a head of its own, and so its own factors and P
 
     @property
     def width(self) -> int:
@@ -125,7 +127,7 @@ class Layout(NamedTuple):
 
 
 def _ring(layout: Layout) -> Ring[Stage]:
-    _, arrays, outputs, warpgroups, depth = layout
+    _, arrays, outputs, warpgroups, depth, pairs_heads = layout
 
     def whole_rows(array: Ref) -> Ref:
         return None if array is None else tma.buffer_for(array, depth, CHUNK, layout.width)
@@ -143,18 +145,18 @@ def _ring(layout: Layout) -> Ring[Stage]:
             tiles(given.saved_out),
             tiles(given.saved_out_lo),
         ),
-        factors=idioms.vectors(depth, arrays.factors.shape[3]),
+        factors=idioms.vectors(depth, *[warpgroups] * pairs_heads, arrays.factors.shape[3]),
         packing=None if arrays.packing is None else idioms.vectors(depth, len(ChunkMask)),
     )
     copies = sum(tma.arrivals(array, CHUNK, layout.width) for array in (arrays.queries, arrays.keys))
-    copies += warpgroups * len(present(*given)) + len(present(arrays.factors, arrays.packing))
+    copies += warpgroups * len(present(*given)) + len(present(arrays.factors, arrays.packing)) + pairs_heads
     return ring_of(slots, copies=copies, consumers=warpgroups)
 
 
 def _buffers(layout: Layout, own: Own) -> Buffers[Own]:
-    scan, arrays, outputs, warpgroups, depth = layout
+    scan, arrays, outputs, warpgroups, depth, pairs_heads = layout
     score_slots = 1 if scan.precise or outputs.dg is not None else 2  # those kernels have no room for a second
-    score_tiles = 1 + scan.precise + scan.computes_delta
+    score_tiles = 1 + scan.precise + scan.computes_delta + pairs_heads
     k_sum_strips = {
         None: 0,
         Normalizer.FORWARD: layout.width // WIDTH,
@@ -181,7 +183,17 @@ class KernelInputs(NamedTuple):
     limits: Ref  # from `pipeline.limits_of`; None is the whole row
     state: Ref
     k_sum: Ref
-    d_states: StateGradients | None
+    d_states: ChunkStates | None
+
+
+class _HeadOfPair(Job):
+    """One head of a block that has two. A single state warpgroup holds all of its columns."""
+
+    def __init__(self, pair: Job, member: Index) -> None:
+        vars(self).update(vars(pair), head=2 * pair.head + member, heads=2 * pair.heads)
+
+    def value_block(self, warpgroup: Index) -> jax.Array:
+        return self.part
 
 
 class Block(NamedTuple, Generic[Own]):
@@ -192,6 +204,11 @@ class Block(NamedTuple, Generic[Own]):
     inputs: KernelInputs
     outputs: ScanOutputs
     buffers: Buffers[Own]
+    pairs_heads: bool
+
+    def job_of(self, warpgroup: Index) -> Job:
+        """The block's job as a state warpgroup sees it."""
+        return _HeadOfPair(self.job, warpgroup) if self.pairs_heads else self.job
 
     @property
     def width(self) -> int:
@@ -200,14 +217,18 @@ class Block(NamedTuple, Generic[Own]):
     @property
     def column_block(self) -> jax.Array:
         """Which block of 64 value columns of its head the calling state warpgroup holds."""
-        return self.job.part * self.job.state_warpgroups + warpgroup()
+        return self.job.value_block(warpgroup())
 
-    def score_tiles(self, step: jax.Array) -> list[Ref]:
+    def of_chunk_states(self, ref: Ref, step: jax.Array) -> Ref:
+        """A step's entry in an array of `ChunkStates`."""
+        return ref.at[self.job.row, self.job.chunk(step), self.job.head_of(ref.shape[2])]
+
+    def score_tiles(self, step: jax.Array, only: jax.Array | None = None) -> list[Ref]:
         if self.buffers.scores is None:
             return []
         slots, tiles, _, _ = self.buffers.scores.shape
         slot = idioms.select_buffers(self.buffers.scores, lax.rem(step, slots))
-        return [slot.at[index] for index in range(tiles)]
+        return [slot.at[index] for index in (range(tiles) if only is None else [only])]
 
     def padded_tiles(self, stage: Stage, owner: Index) -> list[Ref]:
         """A state warpgroup's buffers that hold the caller's own arrays, whose padding may hold anything."""
@@ -246,6 +267,8 @@ class StateStep(Generic[Own]):
         # With one stage the addresses are constants, which LLVM would hoist out of the loop and spill.
         stage = ring.at(index) if ring.depth > 1 else ring.operand(index)
         self.stage = stage._replace(tiles=ValueTiles(*(_at(buffer, warpgroup()) for buffer in stage.tiles)))
+        if this.pairs_heads:
+            self.stage = self.stage._replace(factors=stage.factors.at[warpgroup()])
         self.k_sum = buffers.k_sum.at[warpgroup()] if this.scan.normalizer is Normalizer.FOR_DQ_DK else None
         self.output_scales = _at(buffers.output_scales, self.slot)
         self.first_column = this.column_block * WIDTH
@@ -267,7 +290,7 @@ class StateStep(Generic[Own]):
         if self._scores is None:
             if _has_score_warpgroup(self.scan, self.stage):
                 plgpu.barrier_wait(self.block.buffers.scored.at[self.slot])
-            self._scores = self.block.score_tiles(self.index)
+            self._scores = self.block.score_tiles(self.index, warpgroup() if self.block.pairs_heads else None)
         return self._scores
 
     def load_features(self, ref: Ref) -> jax.Array:
@@ -344,17 +367,25 @@ class Kernel(NamedTuple, Generic[Own]):
     """What one of the three kernels adds to the pipeline."""
 
     count_state_warpgroups: Callable[[Scan, Shape, int, ScanOutputs], int]  # the int is the width of the keys
-    own_buffers: Callable[[Layout, StateGradients | None], Own]
+    own_buffers: Callable[[Layout, ChunkStates | None], Own]
     # The score warpgroup's work on a stage that is ready. It ends with `signal_scored`.
     score_step: Callable[[Block[Own], jax.Array, Stage], None]
     # A state warpgroup's work on a stage that is ready. It takes the state, and returns the next one.
     state_step: Callable[[StateStep[Own], jax.Array], jax.Array]
     before_first_step: Callable[[Block[Own]], None] | None = None  # of a state warpgroup
+    pairs_heads: Callable[[Scan, Shape, ScanInputs], bool] = lambda *_: False
     depths: Sequence[int] = pipeline.DEPTHS  # of the ring; the first that fits shared memory is taken
 
 
 def _producer(this: Block[Own]) -> None:
     job, arrays, outputs, ring = this.job, this.inputs.arrays, this.outputs, this.buffers.ring
+
+    owners = [this.job_of(index) for index in range(job.state_warpgroups)]
+
+    def value_copies(step: jax.Array, array: Ref, buffer: Ref) -> list[Copy]:
+        if array is None:
+            return []
+        return [pipeline.value_copies(owner, step, array, buffer)[index] for index, owner in enumerate(owners)]
 
     def loads(step: jax.Array, stage: Stage) -> Loads:
         early = [
@@ -364,13 +395,17 @@ def _producer(this: Block[Own]) -> None:
         ]
         late = []
         for array, buffer in zip(arrays.tiles, stage.tiles, strict=True):
-            late += pipeline.value_copies(job, step, array, buffer)
-        return Loads(early, [*late, Copy(job.of_chunk(arrays.factors, step), stage.factors)])
+            late += value_copies(step, array, buffer)
+        if this.pairs_heads:
+            late += [Copy(owner.of_chunk(arrays.factors, step), stage.factors.at[n]) for n, owner in enumerate(owners)]
+        else:
+            late.append(Copy(job.of_chunk(arrays.factors, step), stage.factors))
+        return Loads(early, late)
 
     def store_results(step: jax.Array, stage: Stage) -> None:
-        pipeline.store_all(pipeline.value_copies(job, step, outputs.out, stage.tiles.values))
+        pipeline.store_all(value_copies(step, outputs.out, stage.tiles.values))
         for array in present(outputs.out_lo, outputs.dk):
-            pipeline.store_all(pipeline.value_copies(job, step, array, stage.tiles.primal))
+            pipeline.store_all(value_copies(step, array, stage.tiles.primal))
         if outputs.reciprocals is not None:
             copy = Copy(job.of_chunk(outputs.reciprocals, step).at[0], this.buffers.output_scales.at[ring.slot(step)])
             pl.when(job.part == 0)(copy.store)
@@ -401,13 +436,17 @@ def _score_slots(buffers: Buffers[Own]) -> int | None:
     return buffers.scores.shape[0]
 
 
-def store_scores(this: Block[Own], step: jax.Array, scores: jax.Array) -> list[Ref]:
-    """Rounds P, and stores it once the state warpgroups have finished with the P that its slot held before."""
-    dtype = this.buffers.scores.dtype
-    tiles = idioms.two_parts(scores, dtype) if this.scan.precise else [idioms.narrow(scores, dtype)]
+def free_score_tiles(this: Block[Own], step: jax.Array) -> list[Ref]:
+    """A step's buffers for P, once the state warpgroups have finished with what those held before."""
     if slots := _score_slots(this.buffers):
         this.buffers.ring.wait_for_release(step - slots)
-    buffers = this.score_tiles(step)
+    return this.score_tiles(step)
+
+
+def store_scores(this: Block[Own], step: jax.Array, scores: jax.Array) -> list[Ref]:
+    dtype = this.buffers.scores.dtype
+    tiles = idioms.two_parts(scores, dtype) if this.scan.precise else [idioms.narrow(scores, dtype)]
+    buffers = free_score_tiles(this, step)
     for tile, buffer in zip(tiles, buffers, strict=False):
         buffer[...] = tile
     return buffers
@@ -438,6 +477,7 @@ def _score_warpgroup(kernel: Kernel[Own], this: Block[Own]) -> None:
 
 
 def _state_warpgroup(kernel: Kernel[Own], this: Block[Own]) -> None:
+    this = this._replace(job=this.job_of(warpgroup()))
     scan, job, ring = this.scan, this.job, this.buffers.ring
 
     def advance(index: jax.Array, carry: tuple[jax.Array, jax.Array | None]) -> tuple[jax.Array, jax.Array | None]:
@@ -473,9 +513,9 @@ def _take_roles(kernel: Kernel[Own], this: Block[Own]) -> None:
     has_score = _has_score_warpgroup(scan, this.inputs.arrays)
     score = functools.partial(_score_warpgroup, kernel, consumer) if has_score else None
     producer = functools.partial(_producer, this)
-    # For dg or for the divisors, the score warpgroup holds a second tile beside P, and needs more registers.
+    # For dg, the divisors or a second head, the score warpgroup holds a second tile beside P, and needs more registers.
     holds_two_tiles = this.outputs.dg is not None or (scan.normalizer is Normalizer.FORWARD and not scan.precise)
-    if score is not None and job.state_warpgroups == 2 and holds_two_tiles:
+    if score is not None and job.state_warpgroups == 2 and (holds_two_tiles or this.pairs_heads):
         take_roles(Role(state, 200, 2), Role(score, 88), Role(producer, 24))
     else:
         pipeline.run_roles(job, state, score, producer)
@@ -487,13 +527,15 @@ def _take_roles(kernel: Kernel[Own], this: Block[Own]) -> None:
 def launch_scan(
     kernel: Kernel[Own], scan: Scan, given: ScanInputs, factors: jax.Array, documents: Documents, wanted: ScanOutputs
 ) -> ScanOutputs:
-    batch, spans, heads, value_dim = size_of(documents, wanted)
-    shape = Shape(batch, spans, heads, padded_dim(value_dim))
+    batch, heads, value_dim = size_of(wanted)
+    shape = Shape(batch, documents.spans, heads, padded_dim(value_dim))
     for_tma = functools.partial(tma.operand, backend=scan.backend)
     tiles = ValueTiles(given.values, given.primal, given.saved_out, given.saved_out_lo)
     queries, keys, tiles = jax.tree.map(for_tma, (given.queries, given.keys, tiles))
     arrays = Stage(queries, keys, tiles, factors, packing_of(documents))
-    limits = None if documents.bounds is None else pipeline.limits_of(documents.bounds, heads)
+    if pairs_heads := kernel.pairs_heads(scan, shape, given):
+        shape = shape._replace(heads=heads // 2, value_dim=2 * WIDTH)
+    limits = None if documents.bounds is None else pipeline.limits_of(documents.bounds, shape.heads)
     inputs = KernelInputs(arrays, limits, given.state, given.k_sum, given.d_states)
 
     warpgroups = kernel.count_state_warpgroups(scan, shape, padded_dim(arrays.queries_or_keys.shape[3]), wanted)
@@ -503,12 +545,12 @@ def launch_scan(
     outputs = as_partial_sums(
         wanted, factors, of_delta=column_blocks, of_dg=column_blocks + column_blocks // warpgroups
     )._replace(out=out, out_lo=out_lo, dk=dk)
-    layouts = (Layout(scan, arrays, outputs, warpgroups, depth) for depth in kernel.depths)
+    layouts = (Layout(scan, arrays, outputs, warpgroups, depth, pairs_heads) for depth in kernel.depths)
     buffers = next(filter(fits, (_buffers(layout, kernel.own_buffers(layout, given.d_states)) for layout in layouts)))
 
     def body(inputs: KernelInputs, outputs: ScanOutputs, buffers: Buffers[Own]) -> None:
         job = Job(shape, warpgroups, inputs.limits, chunks=factors.shape[2], reverse=scan.reverse)
-        _take_roles(kernel, Block(scan, job, inputs, outputs, buffers))
+        _take_roles(kernel, Block(scan, job, inputs, outputs, buffers, pairs_heads))
 
     roles = warpgroups + _has_score_warpgroup(scan, arrays) + 1
     outputs = launch(body, scan.name, inputs, outputs, buffers, shape.slices // warpgroups, roles, scan.backend)

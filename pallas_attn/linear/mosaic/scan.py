@@ -18,6 +18,9 @@ could do about 260. So each array is read once, the state never leaves the regis
     score           P, which does not depend on S; z and 1 / q.z         loaded, released    scored
     state, 1 or 2   64 value columns of S each, in registers; O and S'   loaded, scored      released
 
+Where heads of 64 value columns share Q and K, as in Mamba-2, the two state warpgroups take a head each. Q and K are
+then loaded once for both, and the score warpgroup makes both heads' P from one Q K^T.
+
 A stage with padding or a feature map is first rewritten in place. Whoever does that arrives on `prepared`, and the
 consumers wait on that in place of `loaded`. The score warpgroup clears padding, and the state warpgroups apply elu+1.
 
@@ -62,7 +65,7 @@ from pallas_attn.gpu.refs import Ref
 from pallas_attn.linear import algebra
 from pallas_attn.linear.mosaic import pipeline
 from pallas_attn.linear.mosaic.pipeline import Block, Layout, Own, Stage, StateStep, strips, warpgroup
-from pallas_attn.linear.scan import Factor, Normalizer, Scan, ScanOutputs, StateGradients, has_factor
+from pallas_attn.linear.scan import ChunkStates, Factor, Normalizer, Scan, ScanInputs, ScanOutputs, has_factor
 
 # The block's size and its own buffers
 
@@ -81,8 +84,18 @@ def is_plain(scan: Scan) -> bool:
 
 def _count_state_warpgroups(scan: Scan, shape: Shape, width: int, outputs: ScanOutputs) -> int:
     """Two state warpgroups have fewer registers each, which hold a state wider than 128 only in a plain step."""
-    can_pair = width <= 2 * WIDTH or (is_plain(scan) and outputs.d_states is None)
+    can_pair = width <= 2 * WIDTH or (is_plain(scan) and outputs.chunk_states is None)
     return count_state_warpgroups(shape, scan.backend.device.cores) if can_pair else 1
+
+
+def _pairs_heads(scan: Scan, shape: Shape, arrays: ScanInputs) -> bool:
+    """With only 64 value columns in a head, two heads that share the queries and keys can fill a block."""
+    if arrays.queries is None or arrays.keys is None or not is_plain(scan) or scan.rescales_state:
+        return False
+    _, _, key_heads, width = arrays.keys.shape
+    are_shared = arrays.queries.shape[2] == key_heads and shape.heads % (2 * key_heads) == 0
+    has_work = shape.slices > scan.backend.device.cores
+    return are_shared and has_work and shape.value_dim == WIDTH and width <= 2 * WIDTH and not scan.rescales_scores
 
 
 def _rounded_at_once(scan: Scan, width: int) -> int:
@@ -90,12 +103,12 @@ def _rounded_at_once(scan: Scan, width: int) -> int:
     return width if width <= 2 * WIDTH and not scan.precise else WIDTH
 
 
-def _own_buffers(layout: Layout, d_states: StateGradients | None) -> _Buffers:
-    scan, _, outputs, warpgroups, depth = layout
+def _own_buffers(layout: Layout, d_states: ChunkStates | None) -> _Buffers:
+    scan, _, outputs, warpgroups, depth, _ = layout
     staging = warpgroups, WIDTH, _rounded_at_once(scan, layout.width)
     return _Buffers(
         delta=idioms.vectors(depth, warpgroups) if scan.normalizer is Normalizer.FOR_DV else None,
-        staging=None if outputs.d_states is None else idioms.tiles(staging, layout.dtype),
+        staging=None if outputs.chunk_states is None else idioms.tiles(staging, layout.dtype),
     )
 
 
@@ -125,9 +138,12 @@ def _add_keys_to_k_sum(stage: Stage, k_sum: list[Ref], delta: Ref = None) -> Non
 
 
 def compute_scores(scan: Scan, stage: Stage) -> jax.Array:
-    factors = stage.factors
     # P = scale * (Q K^T) * D
-    scores = idioms.product(stage.queries, transposed(stage.keys))
+    return weighted_scores(scan, stage.factors, stage.packing, idioms.product(stage.queries, transposed(stage.keys)))
+
+
+def weighted_scores(scan: Scan, factors: Ref, packing: Ref, scores: jax.Array) -> jax.Array:
+    """From Q K^T to one head's P."""
     if scan.normalizer is Normalizer.FOR_DQ_DK and not scan.computes_delta:
         scores += per_row(factors.at[Factor.QUERY_EXTRA]) * per_column(factors.at[Factor.KEY_EXTRA])
     if has_factor(factors, Factor.KEY_SCALE):
@@ -136,7 +152,7 @@ def compute_scores(scan: Scan, stage: Stage) -> jax.Array:
         scores *= scan.scale
     if scan.has_gates:
         scores *= jnp.exp(per_row(factors.at[Factor.GATE_SUM]) - per_column(factors.at[Factor.GATE_SUM]))
-    return jnp.where(visible(stage.packing, readers_in_rows=not scan.reverse), scores, 0.0)
+    return jnp.where(visible(packing, readers_in_rows=not scan.reverse), scores, 0.0)
 
 
 def rescale_scores(this: Block[Own], step: jax.Array, scores: jax.Array, *, by_row: bool) -> jax.Array:
@@ -159,8 +175,20 @@ def _reciprocals(stage: Stage, scores: jax.Array | None, k_sum: list[Ref]) -> ja
     return algebra.reciprocal(divisors if scores is None else divisors + scores.sum(1))
 
 
+def _score_both_heads(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
+    """For a block whose two state warpgroups have a head each. Those share Q K^T, but not their decays."""
+    query_key = idioms.product(stage.queries, transposed(stage.keys))
+    for head, buffer in enumerate(pipeline.free_score_tiles(this, step)):
+        scores = weighted_scores(this.scan, stage.factors.at[head], stage.packing, query_key)
+        buffer[...] = idioms.narrow(scores, buffer.dtype)
+    pipeline.signal_scored(this, step)
+
+
 def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
     scan, buffers = this.scan, this.buffers
+    if this.pairs_heads:
+        _score_both_heads(this, step, stage)
+        return
     scores = compute_scores(scan, stage) if stage.has_scores else None
     if scan.normalizer is Normalizer.FORWARD:
         k_sum = [buffer for buffer, _ in this.k_sum_strips()]
@@ -179,7 +207,7 @@ def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
 
 
 def read_state(
-    step: StateStep[Own], state: jax.Array, staging: Ref = None, d_states: StateGradients | None = None
+    step: StateStep[Own], state: jax.Array, staging: Ref = None, d_states: ChunkStates | None = None
 ) -> jax.Array:
     """The inter-chunk part of the output. Given `d_states`, it also stores the rounded state there, by `staging`."""
     scan, queries, factors = step.scan, step.stage.queries, step.stage.factors
@@ -294,7 +322,9 @@ def finish_chunk(
         return state
 
     decay_chunk = factors[Factor.DECAY_CHUNK, 0]
-    weights = per_column(factors.at[Factor.KEY_WEIGHT]) if scan.weights_keys else None
+    # The features of padding are not 0, so they need their weights of 0.
+    needs_weights = scan.decays_state or scan.scales_keys or scan.elu_on_keys or scan.elu_on_values
+    weights = per_column(factors.at[Factor.KEY_WEIGHT]) if needs_weights else None
     if step.descale is not None and step.next_descale is not None:
         state *= spread(decay_chunk / step.next_descale * step.descale, state.shape[1])
     elif scan.decays_state:
@@ -325,20 +355,22 @@ def _delta_from_saved_output(step: StateStep[_Buffers]) -> None:
     if this.scan.normalizer is not Normalizer.FOR_DV:
         return
     pieces = this.k_sum_strips()
-    if outputs.d_states is not None:
+    if outputs.chunk_states is not None:
         for buffer, columns in pieces:
-            idioms.store_plain(job.of_chunk(outputs.d_states.k_sum, step.index).at[columns], load_vector(buffer))
+            idioms.store_plain(
+                this.of_chunk_states(outputs.chunk_states.k_sum, step.index).at[columns], load_vector(buffer)
+            )
     own_delta = this.buffers.own.delta.at[this.buffers.ring.slot(step.index), warpgroup()]
     idioms.store_plain(own_delta, delta)
     _add_keys_to_k_sum(step.stage, [buffer for buffer, _ in pieces], own_delta)
 
 
-def _read_and_store_state(step: StateStep[_Buffers], state: jax.Array, d_states: StateGradients) -> jax.Array:
-    """`read_state` in the scan for dv under a gate, whose state is the dS' that the gradient kernel needs."""
+def _read_and_store_state(step: StateStep[_Buffers], state: jax.Array, d_states: ChunkStates) -> jax.Array:
+    """`read_state` in a scan whose state a gradient kernel needs: dS' under a gate, and S for a group of heads."""
     this = step.block
     rows = block(this.column_block)
-    descale = None if d_states.descale is None else this.job.of_chunk(d_states.descale, step.index).at[rows]
-    destination = StateGradients(this.job.of_chunk(d_states.kv, step.index).at[rows], descale)
+    descale = None if d_states.descale is None else this.of_chunk_states(d_states.descale, step.index).at[rows]
+    destination = ChunkStates(this.of_chunk_states(d_states.kv, step.index).at[rows], descale)
     return read_state(step, state, idioms.select_buffers(this.buffers.own.staging, warpgroup()), destination)
 
 
@@ -347,11 +379,11 @@ def _state_step(step: StateStep[_Buffers], state: jax.Array) -> jax.Array:
         _delta_from_saved_output(step)
     if step.stage.queries is None:
         inter_chunk = None
-    elif (d_states := step.block.outputs.d_states) is not None:
+    elif (d_states := step.block.outputs.chunk_states) is not None:
         inter_chunk = _read_and_store_state(step, state, d_states)
     else:
         inter_chunk = read_state(step, state)
     return finish_chunk(step, state, inter_chunk)
 
 
-KERNEL = pipeline.Kernel(_count_state_warpgroups, _own_buffers, _score_step, _state_step)
+KERNEL = pipeline.Kernel(_count_state_warpgroups, _own_buffers, _score_step, _state_step, pairs_heads=_pairs_heads)
