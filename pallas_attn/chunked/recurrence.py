@@ -29,8 +29,11 @@ from pallas_attn.core.autodiff import Layout, Passes, Residuals, by_pass, run_ke
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
 
-# Sequences without states that are shorter than this on average share chunks. Apart, each would fill a whole chunk.
-_SHORTEST_APART = 32
+# Sequences without states share chunks if they are shorter than this on average. Apart, each would fill a whole chunk.
+_SHORTEST_APART = 128
+# They also share them in a row this long whose heads cannot fill the GPU, because only then can it be split over SMs.
+_SHORTEST_SPLIT = 4096
+_COLUMNS_PER_SM = 16  # of all heads' values, below which they cannot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,12 +115,18 @@ def run_call(
         out, final = run_packed(inputs, packing.segment_ids, None)
         return out, final if options.max_segments else jax.tree.map(lambda state: state[:, 0], final)
 
-    shares_chunks = options.max_segments is None and time < _SHORTEST_APART * sequences.count
-    if runs.ragged is not None and sequence_axis is None and time_axis is None and not shares_chunks:
-        out, final = _run_ragged(op, runs.ragged, inputs, sequences, options)
+    run = runs.ragged if sequence_axis is None and time_axis is None else None
+    if run and (options.max_segments or not _is_faster_packed(inputs.v, sequences.count, options.backend)):
+        out, final = _run_ragged(op, run, inputs, sequences, options)
     else:
         out, final = _as_segment_ids(run_packed, inputs, sequences, places(time, sequence_axis), options)
     return out, jax.tree.map(lambda states: states.squeeze(0), final)
+
+
+def _is_faster_packed(v: jax.Array, sequences: int, backend: Backend) -> bool:
+    _, time, heads, value_dim = v.shape
+    is_split = time >= _SHORTEST_SPLIT and heads * value_dim < _COLUMNS_PER_SM * backend.device.cores
+    return is_split or time < _SHORTEST_APART * sequences
 
 
 def _run_ragged(
@@ -137,17 +146,23 @@ def _run_ragged(
         axes = {**op.axes, **dict.fromkeys(RaggedBatch._fields, "batch sequences")}
         return sharding.run_op(on_shards, options.backend, arrays, axes, op.result_axes)
 
-    def on_own_rows(arrays: tuple[Inputs, RaggedBatch]) -> tuple[jax.Array, State | None]:
-        """A differentiated call may not overwrite the states that it starts from, so it takes them out of the pool."""
-        inputs, sequences = arrays
-        own = inputs._replace(initial_state=ragged.initial_states(inputs.initial_state, sequences))
-        status = jnp.where(sequences.runs, Status.FROM_STATE.value, sequences.status)
-        out, final = run_on_mesh((own, RaggedBatch(sequences.bounds, status)))
-        return out, None if final is None else ragged.with_final_states(inputs.initial_state, sequences, final)
+    def train(arrays: tuple[Inputs, RaggedBatch]) -> tuple[jax.Array, State | None]:
+        """A differentiated call may not overwrite the states that it starts from."""
+        return _on_own_rows(lambda *arrays: run_on_mesh(arrays), *arrays)
 
     if sequences.slots is None:
         return run_on_mesh((inputs, sequences))
-    return by_pass(run_on_mesh, on_own_rows, (inputs, sequences))
+    return by_pass(run_on_mesh, train, (inputs, sequences))
+
+
+def _on_own_rows(
+    run: Callable[[Inputs, RaggedBatch], tuple[jax.Array, State]], inputs: Inputs, sequences: RaggedBatch
+) -> tuple[jax.Array, State]:
+    """Runs a call on a pool with no slots, on a copy of its sequences' rows."""
+    own = inputs._replace(initial_state=ragged.initial_states(inputs.initial_state, sequences))
+    status = jnp.where(sequences.runs, Status.FROM_STATE.value, sequences.status)
+    out, final = run(own, RaggedBatch(sequences.bounds, status))
+    return out, ragged.with_final_states(inputs.initial_state, sequences, final) if jax.tree.leaves(final) else final
 
 
 def _as_segment_ids(
@@ -297,3 +312,27 @@ def on_kernels(
         padded = padded._replace(q=q, k=k, v=resize(inputs.v, {3: wide_value_dim}))
     out, final = run_kernels(passes, padded, layout, options)
     return resize(out, {3: value_dim}), _resized_state(final, key_dim, value_dim)
+
+
+def on_ragged_kernels(
+    passes: Passes[Inputs, Layout, Options, tuple[jax.Array, State], Residuals],
+    state_dims: tuple[int, int],
+    inputs: Inputs,
+    sequences: RaggedBatch,
+    layout_of: Callable[[RaggedBatch], Layout],
+    options: Options,
+) -> tuple[jax.Array, State]:
+    """`on_kernels` for a ragged batch, and kernels that take any tokens but states of these dims, (K, V).
+
+    If the states must be padded, only the sequences' own rows of a pool are.
+    """
+    dims = inputs.k.shape[3], inputs.v.shape[3]
+
+    def run(inputs: Inputs, sequences: RaggedBatch) -> tuple[jax.Array, State]:
+        padded = inputs._replace(initial_state=_resized_state(inputs.initial_state, *state_dims))
+        out, final = run_kernels(passes, padded, layout_of(sequences), options)
+        return out, _resized_state(final, *dims)
+
+    if sequences.slots is None or dims == state_dims:
+        return run(inputs, sequences)
+    return _on_own_rows(run, inputs, sequences)

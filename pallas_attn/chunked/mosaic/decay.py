@@ -24,7 +24,7 @@ class ChunkMask(enum.IntEnum):
     """The vectors that describe a packed chunk's documents."""
 
     FIRST = 0  # where in the chunk the token's document began, or negative if it began in an earlier chunk
-    REAL = 1  # 0 at padding
+    REAL = 1  # 1, or 0 at padding. A token whose output must be NaN is padding with NaN here, so test for `> 0`.
     PADDED = 2  # how many of the chunk's tokens are padding, the same for every token
 
 
@@ -34,8 +34,18 @@ def packing_of(documents: Documents) -> jax.Array | None:
         return None
     real = chunked(documents.real, CHUNK, axis=1)
     first = jnp.full(real.shape, -1) if documents.begin is None else starts_in_chunk(documents.begin)
-    padded = jnp.broadcast_to(jnp.sum(~real, -1, keepdims=True), real.shape)
-    return jnp.stack([row.astype(jnp.float32) for row in (first, real, padded)], 2)
+    return stacked_masks(first, real, padded=jnp.sum(~real, -1, keepdims=True))
+
+
+def stacked_masks(first: jax.Array, real: jax.Array, padded: jax.Array) -> jax.Array:
+    """Each vector broadcasts to `real`, which is [..., CHUNK]."""
+    return jnp.stack([jnp.broadcast_to(row, real.shape).astype(jnp.float32) for row in (first, real, padded)], -2)
+
+
+def with_padding_filled(tile: jax.Array, packing: Ref, *, is_gradient: bool) -> jax.Array:
+    """A scan's result in a ragged batch, with tokens in columns. A token that does not run gets its `REAL`, or 0."""
+    real = per_column(packing.at[ChunkMask.REAL])
+    return jnp.where(real > 0, tile, 0.0 if is_gradient else real)
 
 
 def summed_log2(g: Ref) -> jax.Array:

@@ -12,6 +12,7 @@ operand, and never passes through shared memory.
 `Job` is one block's share of a scan, and `Worker` one warpgroup's share of a solve.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -22,8 +23,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_attn.chunked.mosaic.schedule import Chunk, Schedule, Sequence
 from pallas_attn.chunked.packing import CHUNK
-from pallas_attn.core.arrays import unravel
+from pallas_attn.chunked.ragged import Status, unused_output
+from pallas_attn.core.arrays import Tree, round_up, unravel
+from pallas_attn.core.backend import Backend
+from pallas_attn.core.sharding import expected_share
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import TILE, WIDTH, block, transposed
 from pallas_attn.gpu.mosaic.launch import Role, share_of, take_roles
@@ -52,6 +57,42 @@ class Shape(NamedTuple):
         return jax.ShapeDtypeStruct((self.batch, self.spans, self.heads, key_dim, self.value_dim), jnp.float32)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What the counts of parts and of checkpoints are chosen for.
+
+    They shape the residuals, which are fixed before XLA splits a call over an automatic mesh. So they cannot go by the
+    size of a device's shard.
+    """
+
+    heads: int  # of all rows, on one device
+
+    @staticmethod
+    def expected(heads: int, arrays: object) -> "Workload":
+        return Workload(expected_share(heads, arrays))
+
+
+class Ends(NamedTuple):
+    """A scan's initial and final states, [batch, spans or pool, heads, K, V], as `launch_in_place` takes them."""
+
+    initial: Ref  # None is zeros, or else the pool in `final`
+    final: Ref  # None if it is not wanted, and an array if it is a pool to update in place
+
+    @staticmethod
+    def of(initial: jax.Array | None, final: jax.ShapeDtypeStruct | None, *, is_pool: bool = False) -> "Ends":
+        return Ends(None, initial) if is_pool and final is not None else Ends(initial, final)
+
+    @property
+    def is_in_place(self) -> bool:
+        return isinstance(self.final, jax.Array)
+
+
+def ragged_state_dims(k: jax.Array, v: jax.Array) -> tuple[int, int]:
+    """The K and V of a ragged batch's states. A warpgroup loads 8 rows of a state at a time, and all its 64 columns."""
+    return round_up(k.shape[3], 8), round_up(v.shape[3], WIDTH)
+
+
 def count_state_warpgroups(shape: Shape, cores: int) -> int:
     """Two warpgroups share one load of q and k, but halve the blocks. So they are used only if every SM has work."""
     return 2 if shape.value_dim % (2 * WIDTH) == 0 and shape.slices > cores else 1
@@ -63,21 +104,42 @@ def limits_of(bounds: jax.Array, heads: int) -> jax.Array:
     return jnp.repeat(jnp.stack([edges[:, :-1], edges[:, 1:]], -1)[:, :, None], heads, 2)
 
 
+def unpacked_like(tokens: jax.Array, schedule: Schedule | None) -> jax.ShapeDtypeStruct:
+    """The shape of a token array that only kernels read. In a ragged batch, each chunk has 64 rows of its own there."""
+    batch, time, heads, dim = tokens.shape
+    return jax.ShapeDtypeStruct(
+        (batch, time if schedule is None else schedule.chunks * CHUNK, heads, dim), tokens.dtype
+    )
+
+
+def for_buffers(tokens: Tree, schedule: Schedule | None, backend: Backend) -> Tree:
+    """Token arrays as `tma.buffer_for` and `tma.arrivals` must see them. A ragged batch's tiles start at any token."""
+    return tokens if schedule is None else jax.tree.map(lambda array: tma.unaligned(array, backend), tokens)
+
+
 class Job:
     """One block's share of a scan. An array with fewer heads than the scan is shared by groups of them.
 
-    `limits` is from `limits_of`. Without it, the spans are equal parts of the row.
+    With a `Schedule` as `limits`, the spans are its jobs. With None, they are equal parts of the row.
     """
 
-    def __init__(self, shape: Shape, state_warpgroups: int, limits: Ref | None, chunks: int, reverse: bool) -> None:
+    def __init__(
+        self, shape: Shape, state_warpgroups: int, limits: Schedule | Ref | None, chunks: int, reverse: bool
+    ) -> None:
         self.heads = shape.heads
         self.state_warpgroups = state_warpgroups
         self.reverse = reverse
+        self.sequence: Sequence | None = None  # of a ragged batch
         # A head's parts of V are neighbours in the grid, so that they share q and k in L2.
         parts = shape.value_dim // (state_warpgroups * WIDTH)
-        place = unravel(lax.axis_index("block"), shape.batch, shape.spans, shape.heads, parts)
-        self.row, self.span, self.head, self.part = place
-        if limits is not None:
+        place = unravel(lax.axis_index("block"), shape.spans, shape.batch, shape.heads, parts)
+        self.span, self.row, self.head, self.part = place
+        start: Index
+        stop: Index
+        if isinstance(limits, Schedule):
+            self.sequence = limits.of_job(self.row, self.span)
+            self.span, start, stop = self.sequence.number, self.sequence.first_chunk, self.sequence.end_chunk
+        elif limits is not None:
             start, stop = (limits[self.row, self.span, self.head, end] for end in (0, 1))
         elif shape.spans > 1:
             start, stop = (lax.div((self.span + end) * chunks, shape.spans) for end in (0, 1))
@@ -108,15 +170,19 @@ class Job:
 
     def tokens(self, ref: Ref, step: jax.Array, first_column: Index = 0) -> tma.Tile:
         """A step's tile of [batch, time, heads, dim]."""
-        return tma.Tile(ref, self.row, self.chunk(step) * CHUNK, self.head_of(ref.shape[2]), first_column)
+        return Chunk.of(self.sequence, self.row, self.chunk(step)).tile(ref, self.head_of(ref.shape[2]), first_column)
+
+    def unpacked_tokens(self, ref: Ref, step: jax.Array, first_column: Index = 0) -> tma.Tile:
+        """The same in an array that only kernels read, whose shape `unpacked_like` gives."""
+        return Chunk.of(None, self.row, self.chunk(step)).tile(ref, self.head_of(ref.shape[2]), first_column)
 
     def of_chunk(self, ref: Ref, step: jax.Array) -> Ref:
         """A step's entry of [batch, heads, chunks, ...]."""
         return ref.at[self.row, self.head_of(ref.shape[1]), self.chunk(step)]
 
     def of_span(self, ref: Ref) -> Ref:
-        """The job's entry of [batch, spans, heads, ...]."""
-        return ref.at[self.row, self.span, self.head_of(ref.shape[2])]
+        """The job's entry of [batch, spans or pool, heads, ...]."""
+        return ref.at[self.row, self.span if self.sequence is None else self.sequence.slot, self.head_of(ref.shape[2])]
 
     def leads_group(self, ref: Ref) -> jax.Array:
         """Whether this head is the one of its group that stores to [batch, spans, heads, ...]."""
@@ -198,6 +264,11 @@ def produce(
         pl.when(step < job.steps)(lambda: fetch(step))
 
 
+def widened(tile: jax.Array, columns: int) -> jax.Array:
+    """A float32 tile, padded with zeros."""
+    return tile if tile.shape[1] == columns else jnp.concatenate([tile, idioms.zeros(columns - tile.shape[1])], 1)
+
+
 def load_state(view: Ref) -> jax.Array:
     """Some columns of a state in memory, [K, 64], transposed."""
     state = plgpu.layout_cast(plgpu.load(transposed(view), layout=_STORED_STATE, optimized=False), TILE)
@@ -206,20 +277,30 @@ def load_state(view: Ref) -> jax.Array:
 
 
 def store_state(view: Ref, state: jax.Array) -> None:
-    idioms.store_plain(transposed(view), plgpu.layout_cast(state, _STORED_STATE))
+    idioms.store_plain(transposed(view), plgpu.layout_cast(state[:, : view.shape[0]], _STORED_STATE))
 
 
 def initial_state(job: Job, initial: Ref | None, key_dim: int) -> jax.Array:
-    """This state warpgroup's columns of [batch, spans, heads, K, V]. None is zeros."""
+    """This state warpgroup's columns of [batch, spans or pool, heads, K, V], with K padded. None is zeros."""
     if initial is None:
         return idioms.zeros(key_dim)
-    return load_state(job.of_span(initial).at[:, job.columns(lax.axis_index("warpgroup"))])
+
+    def load() -> jax.Array:
+        return widened(load_state(job.of_span(initial).at[:, job.columns(lax.axis_index("warpgroup"))]), key_dim)
+
+    if job.sequence is None:
+        return load()
+    return lax.cond(job.sequence.status == Status.FROM_STATE, load, lambda: idioms.zeros(key_dim))
 
 
 def store_final_state(job: Job, final: Ref | None, state: jax.Array) -> None:
-    if final is not None:
-        view = job.of_span(final).at[:, job.columns(lax.axis_index("warpgroup"))]
-        pl.when(job.leads_group(final))(lambda: store_state(view, state))
+    if final is None:
+        return
+    stores = job.leads_group(final)
+    if job.sequence is not None:
+        stores &= job.sequence.slot >= 0
+        state += 0.0 if job.reverse else unused_output(job.sequence.status)
+    pl.when(stores)(lambda: store_state(job.of_span(final).at[:, job.columns(lax.axis_index("warpgroup"))], state))
 
 
 def state_blocks(state: jax.Array, width: int) -> Iterable[tuple[pl.Slice, jax.Array]]:
@@ -245,15 +326,18 @@ def run_roles(
 class Worker:
     """A warpgroup of a solve kernel. Chunks need no order there, so each warpgroup takes one in each of its `steps`."""
 
-    def __init__(self, batch: int, heads: int, chunks: int, blocks: int, warpgroups: int) -> None:
+    def __init__(
+        self, batch: int, heads: int, chunks: int, blocks: int, warpgroups: int, schedule: Schedule | None
+    ) -> None:
+        self._schedule = schedule
         self._sizes = chunks, batch, heads
-        self._items = batch * chunks * heads
+        self._items = batch * heads * (chunks if schedule is None else schedule.chunks_in_use())
         self._index = lax.axis_index("warpgroup") * blocks + lax.axis_index("block")
         self._workers = blocks * warpgroups
         self.steps = share_of(self._items, self._index, self._workers)
 
-    def place_of(self, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The row, the chunk and the head. The first chunks are solved last, so that the scan finds them in L2."""
+    def place_of(self, step: jax.Array) -> tuple[Chunk, jax.Array]:
+        """The chunk and the head. The first chunks are solved last, so that the scan finds them in L2."""
         item = jnp.maximum(self._items - 1 - (self._index + step * self._workers), 0)
         chunk, row, head = unravel(item, *self._sizes)
-        return row, chunk, head
+        return Chunk.at(self._schedule, row, chunk), head

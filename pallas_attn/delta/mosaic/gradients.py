@@ -44,7 +44,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.chunked.mosaic.decay import ChunkMask, Decay, visible, zero_padding
-from pallas_attn.chunked.packing import CHUNK, Documents
+from pallas_attn.chunked.mosaic.pipeline import for_buffers
+from pallas_attn.chunked.mosaic.schedule import Chunk, Schedule
+from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import beta_gradient
 from pallas_attn.core.arrays import ceil_div, sum_groups, unravel
 from pallas_attn.delta.algebra import Gradients, Options
@@ -67,7 +69,7 @@ from pallas_attn.gpu.mosaic.idioms import (
 )
 from pallas_attn.gpu.mosaic.launch import Role, fits, launch, share_of, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
-from pallas_attn.gpu.refs import Ref
+from pallas_attn.gpu.refs import Index, Ref
 
 # Heads that share q and k add their dq and dk in global memory, which rounds the sum to 16 bits each time. So at most
 # this many do, and XLA adds the sums of a larger group in float32.
@@ -99,13 +101,13 @@ class Arrays(NamedTuple):
     slices: Slices
     head: Head
     checkpoints: Ref  # S^T: [batch, heads, checkpoints, V, K]
-    documents: Ref  # `document_of_each_chunk`
+    schedule: Schedule | None
 
 
 class Results(NamedTuple):
     dq: Ref  # [batch, time, groups, K]
     dk: Ref
-    dg: Ref  # [key blocks, batch, time in whole chunks, heads]: each block of K writes a partial sum
+    dg: Ref  # [key blocks, batch, time, heads]: each block of K writes a partial sum
     d_beta: Ref
 
 
@@ -180,11 +182,13 @@ class TileScheduler:
     def _worker(self) -> jax.Array:
         return lax.div(lax.axis_index("block"), self.members)
 
-    def _items(self, intervals: int) -> jax.Array:
+    def _items(self, intervals: Index) -> jax.Array:
         """How many of this worker's items lie in the first intervals."""
         return share_of(intervals * self._sequences, self._worker(), self.workers)
 
-    def steps(self) -> jax.Array:
+    def steps(self, schedule: Schedule | None) -> jax.Array:
+        if schedule is not None:  # It has whole intervals.
+            return self._items(lax.div(schedule.chunks_in_use() + (self.interval - 1), self.interval)) * self.interval
         whole = self._items(self.chunks // self.interval)
         return whole * self.interval + (self._items(self._intervals) - whole) * (self.chunks % self.interval)
 
@@ -201,13 +205,12 @@ class TileScheduler:
         chunk = interval_index * self.interval + offset
         return Job(step, row, chunk, group, member, key_block, group * self.members + member)
 
-    def has_checkpoint(self, documents: Ref | None, row: jax.Array, chunk: jax.Array) -> jax.Array:
+    def has_checkpoint(self, schedule: Schedule | None, row: jax.Array, chunk: jax.Array) -> jax.Array:
         """Whether a chunk's state is loaded and so need not be recomputed. It is true past the last chunk too."""
         is_loaded = (lax.rem(chunk, self.interval) == 0) | (chunk == self.chunks)
-        if documents is None:
+        if schedule is None:
             return is_loaded
-        before, own = jnp.maximum(chunk - 1, 0), jnp.minimum(chunk, self.chunks - 1)
-        return is_loaded | (documents[row, before] != documents[row, own])
+        return is_loaded | (schedule.of_chunk(row, jnp.minimum(chunk, self.chunks - 1)).first_chunk == chunk)
 
 
 # The three consumers. `_pairs`, `_queries` and `_keys` each run one step.
@@ -264,6 +267,10 @@ def _times_key_norm(scheduler: TileScheduler, scales: Ref, vector: jax.Array) ->
     return vector * load_vector(scales.at[Scale.KEY_NORM]) if scheduler.options.l2norm else vector
 
 
+def _of_real(packing: Ref | None, vector: jax.Array) -> jax.Array:
+    return vector if packing is None else jnp.where(load_vector(packing.at[ChunkMask.REAL]) > 0, vector, 0.0)
+
+
 def _pairs(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: Buffers, job: Job) -> None:
     """The weights, dg and dbeta. Tiles are transposed here: the writing token j is the row, the reader i the column."""
     q, k, scales, packing = buffers.heads.operand(job.step)
@@ -313,10 +320,10 @@ def _pairs(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: 
     from_t_on = before + (per_column(terms.query_reads) + per_column(terms.key_reads))
     before_t = per_column(terms.writes) * per_column(scales.at[Scale.BETA])
     dg = jnp.where(idioms.triangle(operator.le), from_t_on, before_t) + per_column(terms.states)
-    place = job.key_block, job.row, block(job.chunk), job.head
-    store_plain(results.dg.at[place], dg.sum(1))
-    by_write += load_vector(terms.writes)
-    store_plain(results.d_beta.at[place], beta_gradient(load_vector(scales.at[Scale.BETA]), dv_dot_v_new, by_write))
+    d_beta = beta_gradient(load_vector(scales.at[Scale.BETA]), dv_dot_v_new, by_write + load_vector(terms.writes))
+    chunk = Chunk.at(arrays.schedule, job.row, job.chunk)
+    for result, gradient in (results.dg, dg.sum(1)), (results.d_beta, d_beta):
+        chunk.store(result.at[job.key_block], job.head, _of_real(packing, gradient), scheduler.options.backend)
     _release_head(buffers, job)
 
 
@@ -357,7 +364,7 @@ def _queries(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers
     ring = buffers.slices
     columns = scheduler.key_columns
     head = buffers.heads.operand(job.step)
-    advances = ~scheduler.has_checkpoint(arrays.documents, job.row, job.chunk + 1)
+    advances = ~scheduler.has_checkpoint(arrays.schedule, job.row, job.chunk + 1)
 
     def read_slices(indices: range, dq: Ref, state_products: Ref) -> tuple[dict[int, jax.Array], jax.Array]:
         v_new = {}
@@ -423,7 +430,8 @@ def _keys(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: B
     read_scale = -load_vector(scales.at[Scale.READ_KEY])
     write_scale = _times_key_norm(scheduler, scales, Decay(scales.at[Scale.LOG2_DECAY], packing).decay_to_end())
     terms = _gate_terms(buffers, job)
-    store_plain(terms.key_reads, (read * keys).sum(1) * read_scale)
+    # Past a sequence's end, dV is another sequence's.
+    store_plain(terms.key_reads, _of_real(packing, (read * keys).sum(1) * read_scale))
     store_plain(terms.writes, (written * keys).sum(1) * write_scale)
     plgpu.barrier_arrive(buffers.terms_ready)
     dk = read * spread(read_scale, columns) + written * per_row(scales.at[Scale.WRITE], columns)
@@ -438,8 +446,8 @@ def _keys(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: B
 
 
 def _checkpoint(scheduler: TileScheduler, arrays: Arrays, job: Job) -> Ref:
-    document = 0 if arrays.documents is None else arrays.documents[job.row, job.chunk]
-    return arrays.checkpoints.at[job.row, job.head, checkpoint_index(job.chunk, scheduler.interval, document)]
+    sequence = 0 if arrays.schedule is None else arrays.schedule.of_chunk(job.row, job.chunk).number
+    return arrays.checkpoints.at[job.row, job.head, checkpoint_index(job.chunk, scheduler.interval, sequence)]
 
 
 def _load_slice(scheduler: TileScheduler, arrays: Arrays, buffers: Buffers, job: Job, index: int) -> None:
@@ -447,17 +455,19 @@ def _load_slice(scheduler: TileScheduler, arrays: Arrays, buffers: Buffers, job:
     step = job.step * scheduler.slices + index
     stage = ring.at(step)
     keys = block(job.key_block, scheduler.key_columns)
+    chunk = Chunk.at(arrays.schedule, job.row, job.chunk)
     # The ring has no more stages than S has slices, so after this wait the previous chunk is done with this slice of S.
     ring.wait_for_release(step - ring.depth)
 
-    @pl.when(scheduler.has_checkpoint(arrays.documents, job.row, job.chunk))
+    @pl.when(scheduler.has_checkpoint(arrays.schedule, job.row, job.chunk))
     def _() -> None:
         checkpoint = _checkpoint(scheduler, arrays, job).at[block(index), keys]
         plgpu.copy_gmem_to_smem(checkpoint, buffers.state.at[index], buffers.state_ready.at[index])
 
     slices = arrays.slices
-    for tokens, buffer in (slices.v_new, stage.v_new), (slices.dv, stage.dv), (slices.d_out, stage.d_out):
-        tma.Tile(tokens, job.row, job.chunk * CHUNK, job.head, index * WIDTH).load(buffer, ring.barrier(step))
+    chunk.unpacked.tile(slices.v_new, job.head, index * WIDTH).load(stage.v_new, ring.barrier(step))
+    for tokens, buffer in (slices.dv, stage.dv), (slices.d_out, stage.d_out):
+        chunk.tile(tokens, job.head, index * WIDTH).load(buffer, ring.barrier(step))
     d_state = slices.d_states.at[job.row, job.head, job.chunk, block(index), keys]
     plgpu.copy_gmem_to_smem(d_state, stage.d_states, ring.barrier(step))
 
@@ -466,16 +476,18 @@ def _load_head(scheduler: TileScheduler, arrays: Arrays, buffers: Buffers, job: 
     head = arrays.head
     stage = buffers.heads.at(job.step)
     loaded = buffers.heads.barrier(job.step)
+    chunk = Chunk.at(arrays.schedule, job.row, job.chunk)
     key_head = lax.div(job.group, scheduler.groups // head.k.shape[2])
     for tokens, buffer in (head.q, stage.q), (head.k, stage.k):
-        tile = tma.Tile(tokens, job.row, job.chunk * CHUNK, key_head, job.key_block * scheduler.key_columns)
-        tile.load(buffer, loaded)
+        chunk.tile(tokens, key_head, job.key_block * scheduler.key_columns).load(buffer, loaded)
     plgpu.copy_gmem_to_smem(head.scales.at[job.row, job.head, job.chunk], stage.scales, loaded)
     if head.packing is not None:
         plgpu.copy_gmem_to_smem(head.packing.at[job.row, job.chunk], stage.packing, loaded)
 
 
-def _store_gradients(scheduler: TileScheduler, results: Results, buffers: Buffers, semaphores: Ref, job: Job) -> None:
+def _store_gradients(
+    scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: Buffers, semaphores: Ref, job: Job
+) -> None:
     """A group's first block stores its dq and dk, and the others add theirs by TMA.
 
     Semaphores fix the order of the additions, so every run gives the same bits. In a group of two, the blocks go first
@@ -489,11 +501,11 @@ def _store_gradients(scheduler: TileScheduler, results: Results, buffers: Buffer
     """
     stage = buffers.heads.at(job.step)
     members = scheduler.members
+    chunk = Chunk.at(arrays.schedule, job.row, job.chunk)
 
     def store(reduction: tma.Reduction) -> None:
         for result, buffer in (results.dq, stage.q), (results.dk, stage.k):
-            tile = tma.Tile(result, job.row, job.chunk * CHUNK, job.group, job.key_block * scheduler.key_columns)
-            tile.store(buffer, reduction)
+            chunk.tile(result, job.group, job.key_block * scheduler.key_columns).store(buffer, reduction)
 
     buffers.heads.wait_for_release(job.step)
     if members == 1:
@@ -518,7 +530,7 @@ def _store_gradients(scheduler: TileScheduler, results: Results, buffers: Buffer
 
 
 def _producer(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: Buffers) -> None:
-    steps = scheduler.steps()
+    steps = scheduler.steps(arrays.schedule)
     semaphores = None
     if scheduler.members > 1:
         semaphores = pl.get_global(plgpu.SemaphoreType.REGULAR((scheduler.workers * scheduler.members,)))
@@ -538,7 +550,7 @@ def _producer(scheduler: TileScheduler, arrays: Arrays, results: Results, buffer
     def _(step: jax.Array) -> None:
         load_slices(step, range(buffers.slices.depth))
         pl.when(step >= lag)(
-            lambda: _store_gradients(scheduler, results, buffers, semaphores, scheduler.job(step - lag))
+            lambda: _store_gradients(scheduler, arrays, results, buffers, semaphores, scheduler.job(step - lag))
         )
         pl.when(step < steps)(lambda: _load_head(scheduler, arrays, buffers, scheduler.job(step)))
         load_slices(step, range(buffers.slices.depth, scheduler.slices))
@@ -551,7 +563,7 @@ def _producer(scheduler: TileScheduler, arrays: Arrays, results: Results, buffer
 
 def _kernel(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: Buffers) -> None:
     def run(consumer: Callable[[TileScheduler, Arrays, Results, Buffers, Job], None]) -> None:
-        @pl.loop(0, scheduler.steps())
+        @pl.loop(0, scheduler.steps(arrays.schedule))
         def _(step: jax.Array) -> None:
             consumer(scheduler, arrays, results, tma.tiled(buffers), scheduler.job(step))
 
@@ -569,9 +581,9 @@ def _kernel(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers:
 
 def _buffers(arrays: Arrays, scheduler: TileScheduler, head_depth: int) -> Buffers:
     columns = scheduler.key_columns
-    k = arrays.head.k
+    k, dv = for_buffers((arrays.head.k, arrays.slices.dv), arrays.schedule, scheduler.options.backend)
     depth = min(scheduler.slices, 2)
-    values = tma.buffer_for(arrays.slices.dv, depth, CHUNK, WIDTH)
+    values = tma.buffer_for(dv, depth, CHUNK, WIDTH)
     slices = Slices(values, values, values, d_states=idioms.tiles((depth, WIDTH, columns), k.dtype))
     tokens = tma.buffer_for(k, head_depth, CHUNK, columns)
     packing = None if arrays.head.packing is None else idioms.vectors(head_depth, len(ChunkMask))
@@ -599,16 +611,8 @@ def key_columns(key_dim: int) -> int:
     return 2 * WIDTH if key_dim % (2 * WIDTH) == 0 else WIDTH
 
 
-def document_of_each_chunk(documents: Documents, chunks: int) -> jax.Array | None:
-    """[batch, chunks], or None if each row has one state."""
-    if documents.bounds is None:
-        return None
-    first_tokens = CHUNK * jnp.arange(chunks, dtype=jnp.int32)
-    return jnp.sum(documents.bounds[:, None, 1:-1] <= first_tokens[None, :, None], -1, dtype=jnp.int32)
-
-
 def gradients(arrays: Arrays, checkpoint_interval: int, options: Options) -> Gradients:
-    """Launches the kernel. The time axis of dg and dbeta is padded to whole chunks."""
+    """Launches the kernel."""
     k = arrays.head.k
     batch, time, key_heads, _ = k.shape
     _, heads, chunks, value_dim, key_dim = arrays.slices.d_states.shape
@@ -628,7 +632,7 @@ def gradients(arrays: Arrays, checkpoint_interval: int, options: Options) -> Gra
         slices=value_dim // WIDTH,
     )
     tokens = jax.ShapeDtypeStruct((batch, time, scheduler.groups, k.shape[3]), k.dtype)
-    gates = jax.ShapeDtypeStruct((scheduler.key_blocks, batch, chunks * CHUNK, heads), jnp.float32)
+    gates = jax.ShapeDtypeStruct((scheduler.key_blocks, batch, time, heads), jnp.float32)
     buffers = next(filter(fits, (_buffers(arrays, scheduler, head_depth) for head_depth in (2, 1))))
 
     def run(arrays: Arrays) -> Results:

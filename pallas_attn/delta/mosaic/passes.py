@@ -9,7 +9,6 @@
 Where a sequence is split over SMs or devices, `split.py` finds every part's initial state and launches the scans.
 """
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -18,15 +17,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.chunked import devices
-from pallas_attn.chunked.mosaic.decay import packing_of
-from pallas_attn.chunked.mosaic.pipeline import Shape, limits_of
-from pallas_attn.chunked.packing import Documents
-from pallas_attn.chunked.recurrence import in_chunks, on_kernels
-from pallas_attn.core.arrays import keep, resize, round_up, shape_of
+from pallas_attn.chunked.mosaic import pipeline, single_token
+from pallas_attn.chunked.mosaic.pipeline import Ends, Shape, Workload
+from pallas_attn.chunked.mosaic.schedule import Schedule, laid_out
+from pallas_attn.chunked.packing import Documents, in_place
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.chunked.recurrence import on_kernels, on_ragged_kernels
+from pallas_attn.core.arrays import resize, round_up, shape_of
 from pallas_attn.core.autodiff import PassAxes, Passes
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
-from pallas_attn.core.sharding import expected_share
 from pallas_attn.delta.algebra import Inputs, Options, state_or_zeros, with_l2norm_applied
 from pallas_attn.delta.mosaic import gradients, scan, solve, split
 from pallas_attn.delta.mosaic.scan import Results, Scan, Stage, scan_from
@@ -36,29 +36,18 @@ from pallas_attn.gpu.mosaic.idioms import WIDTH
 Outputs = tuple[jax.Array, jax.Array | None]
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    """What the counts of parts and of checkpoints are chosen for.
-
-    They shape the residuals, which are fixed before XLA splits a call over an automatic mesh. So they cannot go by the
-    size of a device's shard.
-    """
-
-    sequences: int  # rows times heads, on one device
-
-
 class Layout(NamedTuple):
     """A call's arrays that have no gradient."""
 
-    documents: Documents
+    documents: Documents | RaggedBatch
     link: devices.Link | None  # to the other devices, if time is split over them
-    plan: _Plan
+    workload: Workload
 
 
 class _Residuals(NamedTuple):
     solved: solve.Solved
     packing: jax.Array | None
+    schedule: Schedule | None
     maps: split.RowMaps
     v_new: jax.Array
     checkpoints: jax.Array
@@ -69,11 +58,13 @@ def padded_dim(head_dim: int) -> int:
 
 
 class _Spans(NamedTuple):
-    """A scan has a span for each document that has its own state, or else for each part of a split row."""
+    """A scan has a span for each job of a ragged batch, or else for each part of a split row."""
 
     shape: Shape
-    limits: jax.Array | None
-    parts: split.Parts | None
+    state: jax.ShapeDtypeStruct  # of the call's final state
+    is_pool: bool = False
+    schedule: Schedule | None = None
+    parts: split.Parts | None = None
 
     def scan(
         self,
@@ -85,22 +76,28 @@ class _Spans(NamedTuple):
         backend: Backend,
         *,
         final: bool,
+        tokens: single_token.Tokens | None = None,
     ) -> tuple[Results, jax.Array | None]:
         if self.parts is not None:
             return self.parts.scan(scan, arrays, maps, wanted, initial, final=final)
-        return scan_from(scan, self.shape, arrays, self.limits, wanted, initial, backend, final=final)
+        ends = Ends.of(initial, self.state if final else None, is_pool=self.is_pool)
+        return scan_from(scan, self.shape, arrays, self.schedule, wanted, ends, backend, tokens)
 
 
-def _spans(values: jax.Array, solved: solve.Solved, layout: Layout, options: Options) -> _Spans:
+def _spans(
+    k: jax.Array, values: jax.Array, solved: solve.Solved, schedule: Schedule | None, layout: Layout, options: Options
+) -> _Spans:
     batch, heads, chunks = solved.log_decay_chunk.shape
     shape = Shape(batch, 1, heads, padded_dim(values.shape[3]))
-    if (bounds := layout.documents.bounds) is not None:
-        return _Spans(shape._replace(spans=layout.documents.spans), limits_of(bounds, heads), parts=None)
-    planned = shape._replace(batch=1, heads=layout.plan.sequences)
+    if isinstance(sequences := layout.documents, RaggedBatch):
+        state = shape._replace(spans=sequences.count).state(pipeline.ragged_state_dims(k, values)[0])
+        return _Spans(shape._replace(spans=sequences.count + 1), state, sequences.slots is not None, schedule)
+    state = shape.state(padded_dim(k.shape[3]))
+    planned = shape._replace(batch=1, heads=layout.workload.heads)
     shape = shape._replace(spans=split.count_parts(planned, chunks, options.backend.device.cores))
     is_split = shape.spans > 1 or layout.link is not None
     parts = split.Parts(shape, solved.log_decay_chunk, layout.link, options.backend) if is_split else None
-    return _Spans(shape, None, parts)
+    return _Spans(shape, state, parts=parts)
 
 
 def _rounded_states(arrays: Stage, shape: Shape, count: int) -> jax.ShapeDtypeStruct:
@@ -109,7 +106,7 @@ def _rounded_states(arrays: Stage, shape: Shape, count: int) -> jax.ShapeDtypeSt
 
 def _checkpoint_interval(solved: solve.Solved, layout: Layout, options: Options) -> int:
     chunks = solved.log_decay_chunk.shape[2]
-    return scan.choose_checkpoint_interval(1, layout.plan.sequences, chunks, options.backend.device.cores)
+    return scan.choose_checkpoint_interval(1, layout.workload.heads, chunks, options.backend.device.cores)
 
 
 def _forward(
@@ -117,29 +114,34 @@ def _forward(
 ) -> tuple[Outputs, _Residuals]:
     backend = options.backend
     q, k, v = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, inputs.v))
-    packing = packing_of(layout.documents)
-    solved = solve.solve(solve.Tokens(q, k, inputs.g, inputs.beta, packing), options)
+    steps_single_tokens = not is_differentiated and single_token.is_possible(inputs.v)
+    packing, schedule = laid_out(layout.documents, inputs.v.shape[1], steps_single_tokens=steps_single_tokens)
+    solved = solve.solve(solve.Tokens(q, k, inputs.g, inputs.beta, packing), schedule, options)
     arrays = Stage(q, k, v, solved.inverse, solved.scales, packing)
-    spans = _spans(v, solved, layout, options)
+    spans = _spans(inputs.k, v, solved, schedule, layout, options)
     maps = split.RowMaps() if spans.parts is None else spans.parts.maps(arrays)
 
     wanted = Results(values=shape_of(v))
     interval = _checkpoint_interval(solved, layout, options)
     if is_differentiated:
-        count = scan.count_checkpoints(solved.log_decay_chunk.shape[2], interval, layout.documents)
-        wanted = wanted._replace(v_new=shape_of(v), checkpoints=_rounded_states(arrays, spans.shape, count))
-    forward = scan.outputs(options)._replace(checkpoint_interval=interval, spans_are_documents=spans.limits is not None)
+        count = scan.count_checkpoints(solved.log_decay_chunk.shape[2], interval, schedule)
+        checkpoints = _rounded_states(arrays, spans.shape, count)
+        wanted = wanted._replace(v_new=pipeline.unpacked_like(v, schedule), checkpoints=checkpoints)
+    tokens = None
+    if schedule is not None and steps_single_tokens:
+        tokens = single_token.Tokens(q, k, v, inputs.g, inputs.beta, options.scale, options.l2norm)
+    forward = scan.outputs(options)._replace(checkpoint_interval=interval)
     results, final = spans.scan(
-        forward, arrays, maps, wanted, inputs.initial_state, backend, final=options.return_state
+        forward, arrays, maps, wanted, inputs.initial_state, backend, final=options.return_state, tokens=tokens
     )
     out = tma.result(results.values, like=inputs.v)
-    return (out, final), _Residuals(solved, packing, maps, results.v_new, results.checkpoints)
+    return (out, final), _Residuals(solved, packing, schedule, maps, results.v_new, results.checkpoints)
 
 
 def _infer(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
     """With no residuals, it can plan for the shard that it has."""
     batch, _, heads, _ = inputs.v.shape
-    outputs, _ = _forward(inputs, layout._replace(plan=_Plan(batch * heads)), options, is_differentiated=False)
+    outputs, _ = _forward(inputs, layout._replace(workload=Workload(batch * heads)), options, is_differentiated=False)
     return outputs
 
 
@@ -161,7 +163,7 @@ def _backward(inputs: Inputs, layout: Layout, residuals: _Residuals, cotangents:
     cotangent, d_final = cotangents
     q, k, d_out = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, cotangent))
     arrays = Stage(q, k, d_out, residuals.solved.inverse, residuals.solved.scales, residuals.packing)
-    spans = _spans(d_out, residuals.solved, layout, options)
+    spans = _spans(inputs.k, d_out, residuals.solved, residuals.schedule, layout, options)
 
     chunks = residuals.solved.log_decay_chunk.shape[2]
     wanted = Results(values=shape_of(d_out), states=_rounded_states(arrays, spans.shape, chunks))
@@ -173,7 +175,7 @@ def _backward(inputs: Inputs, layout: Layout, residuals: _Residuals, cotangents:
         gradients.Slices(residuals.v_new, back.values, d_out, back.states),
         gradients.Head(q, k, residuals.solved.scales, residuals.packing),
         residuals.checkpoints,
-        gradients.document_of_each_chunk(layout.documents, chunks),
+        residuals.schedule,
     )
     found = gradients.gradients(gradient_inputs, _checkpoint_interval(residuals.solved, layout, options), options)
     time = cotangent.shape[1]
@@ -188,7 +190,9 @@ def _backward(inputs: Inputs, layout: Layout, residuals: _Residuals, cotangents:
     )
 
 
-_RESIDUAL_AXES = _Residuals._make(["batch heads", "batch", "batch parts heads", "batch time heads", "batch heads"])
+_RESIDUAL_AXES = _Residuals._make(
+    ["batch heads", "batch", "batch", "batch parts heads", "batch time heads", "batch heads"]
+)
 PASSES = Passes(_forward, _backward, _infer, _needed_inputs, axes=PassAxes(residuals=_RESIDUAL_AXES))
 
 
@@ -202,27 +206,35 @@ def _fuses_l2norm(k: jax.Array) -> bool:
     return k.dtype == jnp.bfloat16 and gradients.key_columns(key_dim) == key_dim
 
 
-def _run_chunks(link: devices.Link | None, inputs: Inputs, documents: Documents, options: Options) -> Outputs:
-    inputs = inputs._replace(beta=keep(documents.real, inputs.beta))
+def _layout(documents: Documents | RaggedBatch, link: devices.Link | None, inputs: Inputs) -> Layout:
+    batch, _, heads, _ = inputs.v.shape
+    return Layout(documents, link, Workload.expected(batch * heads, inputs))
+
+
+def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options, link: devices.Link | None = None) -> Outputs:
+    """The output and the final state on one device."""
+    documents = Documents() if segment_ids is None else in_place(segment_ids)
     if not _fuses_l2norm(inputs.k):
         inputs, options = with_l2norm_applied(inputs, documents.real, options)
-    batch, _, heads, _ = inputs.v.shape
-    layout = Layout(documents, link, _Plan(expected_share(batch * heads, inputs)))
-    return on_kernels(PASSES, padded_dim, inputs, layout, options, pads_tokens=False)
+    return on_kernels(PASSES, padded_dim, inputs, _layout(documents, link, inputs), options, pads_tokens=False)
 
 
-def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> Outputs:
-    """The output and the final state on one device."""
-    return in_chunks(functools.partial(_run_chunks, None), inputs, segment_ids, options, floors_gates=False)
+def run_ragged(inputs: Inputs, sequences: RaggedBatch, options: Options) -> Outputs:
+    """`run` for sequences with states of their own."""
+    if not _fuses_l2norm(inputs.k):
+        real = sequences.segment_ids(jnp.arange(inputs.k.shape[1], dtype=jnp.int32)) != 0
+        inputs, options = with_l2norm_applied(inputs, real, options)
+    layout_of = functools.partial(_layout, link=None, inputs=inputs)
+    dims = pipeline.ragged_state_dims(inputs.k, inputs.v)
+    return on_ragged_kernels(PASSES, dims, inputs, sequences, layout_of, options)
 
 
 def run_over_devices(inputs: Inputs, segment_ids: jax.Array | None, options: Options, axis: SequenceAxis) -> Outputs:
     """`run` with time split over devices. They exchange their M and B inside each pass, so the main scans run once."""
 
     def run_linked(state: jax.Array | None, link: devices.Link) -> Outputs:
-        run_chunks = functools.partial(_run_chunks, link)
         own = None if inputs.initial_state is None else state  # zeros would cost the kernels a load, and a gradient
-        return in_chunks(run_chunks, inputs._replace(initial_state=own), segment_ids, options, floors_gates=False)
+        return run(inputs._replace(initial_state=own), segment_ids, options, link)
 
     states: jax.Array | None = state_or_zeros(inputs, options)
     return devices.over_linked_devices(run_linked, states, segment_ids, options.max_segments, axis)

@@ -33,7 +33,7 @@ Each barrier exists once for each stage. One step of `outputs`, while the other 
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,17 +41,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.chunked.mosaic import pipeline
-from pallas_attn.chunked.mosaic.decay import ChunkMask, hidden_as_zero, zero_padding
+from pallas_attn.chunked.mosaic import pipeline, single_token
+from pallas_attn.chunked.mosaic.decay import ChunkMask, hidden_as_zero, with_padding_filled, zero_padding
 from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
-from pallas_attn.chunked.packing import CHUNK, Documents
+from pallas_attn.chunked.mosaic.schedule import Schedule
+from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.arrays import ceil_div, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.delta.algebra import Options
 from pallas_attn.delta.mosaic.solve import INVERSE_SHAPE, QUADRANT, Scale
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, finished, load_vector, per_column, transposed
-from pallas_attn.gpu.mosaic.launch import fits, launch
+from pallas_attn.gpu.mosaic.launch import fits, launch_in_place
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
 
@@ -82,14 +83,35 @@ class Results(NamedTuple):
     """What a scan stores along the way. A field is None if it is not wanted."""
 
     values: Ref = None  # O or dV: [batch, time, heads, V]
-    v_new: Ref = None  # the same shape
+    v_new: Ref = None  # `pipeline.unpacked_like` the values
     states: Ref = None  # the rounded state that enters each step, transposed: [batch, heads, chunks, V, K]
     checkpoints: Ref = None  # the same at checkpoints only: [batch, heads, checkpoints, V, K]
 
 
-class Advance(Protocol):
+class Advance(NamedTuple):
+    """A state warpgroup's loop over its job's chunks."""
+
+    scan: "Scan"
+    job: Job
+    results: Results
+    buffers: "_Buffers"
+
     def __call__(self, state: jax.Array, watch: Callable[[jax.Array, jax.Array], None] | None = None) -> jax.Array:
-        """Runs a job's steps from `state`. `watch` sees the state after each number of steps, from 0 on."""
+        """Runs the steps from `state`. `watch` sees the state after each number of steps, from 0 on."""
+        ring = self.buffers.ring
+        ready = ring.loaded if ring.slots.packing is None else self.buffers.cleared
+
+        def run_step(index: jax.Array, state: jax.Array) -> jax.Array:
+            plgpu.barrier_wait(ready.at[ring.slot(index)])
+            state = self.scan.step(state, Step(*self, index))
+            ring.release(index)
+            if watch is not None:  # With this branch at the start of a step, ptxas serialises the step's first wgmmas.
+                watch(index + 1, state)
+            return state
+
+        if watch is not None:
+            watch(jnp.int32(0), state)
+        return lax.fori_loop(0, self.job.steps, run_step, state)
 
 
 class Plan(NamedTuple):
@@ -109,7 +131,6 @@ class Scan(NamedTuple):
     scores: Callable[[Stage], jax.Array] | None = None  # computes P
     reverse: bool = False
     checkpoint_interval: int = 1  # in chunks
-    spans_are_documents: bool = False  # if so, each span starts with a checkpoint
     scratch_vectors: int = 0  # how many vectors of shared memory the `Plan` needs for each state warpgroup
 
 
@@ -174,9 +195,9 @@ class Step:
         chunk = job.chunk(self._index)
         interval = self._scan.checkpoint_interval
         is_due = lax.rem(chunk, interval) == 0
-        if self._scan.spans_are_documents:
+        if job.sequence is not None:
             is_due |= self._index == 0
-        index = checkpoint_index(chunk, interval, job.span if self._scan.spans_are_documents else 0)
+        index = checkpoint_index(chunk, interval, 0 if job.sequence is None else job.sequence.number)
         destination = self._results.checkpoints.at[job.row, job.head, index]
         pl.when(is_due)(lambda: self._store_state(destination, rounded, columns))
 
@@ -189,18 +210,21 @@ class Step:
     def emit(self, tile: jax.Array) -> None:
         """Writes the step's result over the stage's values. It follows the last load from the stage."""
         _ = self.scores  # the score warpgroup must be done with the stage too
+        if self._job.sequence is not None:
+            tile = with_padding_filled(tile, self.stage.packing, is_gradient=self._scan.reverse)
         if self._results.values is not None:
             transposed(self.stage.values)[...] = tile.astype(self.stage.values.dtype)
         plgpu.commit_smem()
         if self._results.v_new is not None:
-            place = self._job.tokens(self._results.v_new, self._index, self._job.columns(self._warpgroup).start)
+            columns = self._job.columns(self._warpgroup)
+            place = self._job.unpacked_tokens(self._results.v_new, self._index, columns.start)
             place.store(self._buffers.staging.at[self._warpgroup, 0])
 
 
 # Checkpoints
 #
 # Given V_new, the next state needs no T. So the forward pass keeps the state only at every fourth or eighth chunk, and
-# the gradient kernel recomputes those between with one product each. A document that has a state of its own also
+# the gradient kernel recomputes those between with one product each. Each sequence of a ragged batch also
 # starts with a checkpoint, which adds 1 to the index of every later one.
 
 
@@ -214,14 +238,14 @@ def choose_checkpoint_interval(batch: int, heads: int, chunks: int, cores: int) 
     return 8 if round_up(chunks_per_sm, 8) <= 1.05 * round_up(chunks_per_sm, 4) else 4
 
 
-def count_checkpoints(chunks: int, interval: int, documents: Documents) -> int:
+def count_checkpoints(chunks: int, interval: int, schedule: Schedule | None) -> int:
     """How many checkpoints each row and head has."""
-    return ceil_div(chunks, interval) + documents.spans - 1
+    return ceil_div(chunks, interval) + (0 if schedule is None else schedule.jobs - 1)
 
 
-def checkpoint_index(chunk: jax.Array, interval: int, document: Index) -> jax.Array:
+def checkpoint_index(chunk: jax.Array, interval: int, sequence: Index) -> jax.Array:
     """The index of the latest checkpoint at or before a chunk."""
-    return lax.div(chunk, interval) + document
+    return lax.div(chunk, interval) + sequence
 
 
 # The three steps
@@ -424,26 +448,6 @@ def _score_warpgroup(scan: Scan, job: Job, plan: Plan, buffers: _Buffers) -> Non
         ring.drain(job.steps, _SCORE_SLOTS)
 
 
-def _state_warpgroup(scan: Scan, job: Job, plan: Plan, results: Results, buffers: _Buffers) -> None:
-    ring = buffers.ring
-    ready = ring.loaded if ring.slots.packing is None else buffers.cleared
-
-    def advance(state: jax.Array, watch: Callable[[jax.Array, jax.Array], None] | None = None) -> jax.Array:
-        def run_step(index: jax.Array, state: jax.Array) -> jax.Array:
-            plgpu.barrier_wait(ready.at[ring.slot(index)])
-            state = scan.step(state, Step(scan, job, results, buffers, index))
-            ring.release(index)
-            if watch is not None:  # With this branch at the start of a step, ptxas serialises the step's first wgmmas.
-                watch(index + 1, state)
-            return state
-
-        if watch is not None:
-            watch(jnp.int32(0), state)
-        return lax.fori_loop(0, job.steps, run_step, state)
-
-    plan.role(advance)
-
-
 # The launch
 
 
@@ -480,62 +484,65 @@ def launch_scan(
     scan: Scan,
     shape: Shape,
     arrays: Stage,
-    limits: jax.Array | None,
+    schedule: Schedule | None,
     results: Results,
     plan: Callable[[Job, ExtraInputs, ExtraOutputs, Ref], Plan],
     extra_inputs: ExtraInputs,
     extra_outputs: ExtraOutputs,
     backend: Backend,
-    launcher: Callable[..., tuple[Results, ExtraOutputs]] = launch,
 ) -> tuple[Results, ExtraOutputs]:
-    """Runs a scan over the spans that `limits` gives, as in `pipeline.Job`.
+    """Runs a scan over the jobs of a schedule, or else over equal parts of each row.
 
     Each block first calls `plan` with its job, which `plan` may shorten, and with the refs of the extra inputs, the
-    extra outputs and the scratch vectors. `results` and `extra_outputs` are the outputs as `launcher` takes them.
+    extra outputs and the scratch vectors. `results` and `extra_outputs` are as `launch_in_place` takes them.
     """
     can_pair = arrays.key_dim <= 128  # two warpgroups do not have the registers for a wider state each
     state_warpgroups = pipeline.count_state_warpgroups(shape, backend.device.cores) if can_pair else 1
 
     def kernel(
-        inputs: tuple[Stage, Ref, ExtraInputs], outputs: tuple[Results, ExtraOutputs], buffers: _Buffers
+        inputs: tuple[Stage, Schedule | None, ExtraInputs], outputs: tuple[Results, ExtraOutputs], buffers: _Buffers
     ) -> None:
-        arrays, limits, extra_inputs = inputs
+        arrays, schedule, extra_inputs = inputs
         results, extra_outputs = outputs
-        job = Job(shape, state_warpgroups, limits, chunks=arrays.scales.shape[2], reverse=scan.reverse)
+        job = Job(shape, state_warpgroups, schedule, chunks=arrays.scales.shape[2], reverse=scan.reverse)
         planned = plan(job, extra_inputs, extra_outputs, buffers.scratch)
         pipeline.run_roles(
             job,
-            state=lambda: _state_warpgroup(scan, job, planned, results, buffers),
+            state=lambda: planned.role(Advance(scan, job, results, buffers)),
             score=(lambda: _score_warpgroup(scan, job, planned, buffers)) if _has_score_warpgroup(arrays) else None,
             producer=lambda: _producer(job, arrays, results, buffers),
         )
 
-    choices = (_buffers(scan, arrays, results, state_warpgroups, depth) for depth in pipeline.DEPTHS)
+    q, k, values = pipeline.for_buffers((arrays.q, arrays.k, arrays.values), schedule, backend)
+    sizes = arrays._replace(q=q, k=k, values=values)
+    choices = (_buffers(scan, sizes, results, state_warpgroups, depth) for depth in pipeline.DEPTHS)
     buffers = next(filter(fits, choices))
     blocks = shape.slices // state_warpgroups
     warpgroups = state_warpgroups + _has_score_warpgroup(arrays) + 1
-    inputs, outputs = (arrays, limits, extra_inputs), (results, extra_outputs)
-    return launcher(kernel, scan.name, inputs, outputs, buffers, blocks, warpgroups, backend)
+    inputs, outputs = (arrays, schedule, extra_inputs), (results, extra_outputs)
+    return launch_in_place(kernel, scan.name, inputs, outputs, buffers, blocks, warpgroups, backend)
 
 
 def scan_from(
     scan: Scan,
     shape: Shape,
     arrays: Stage,
-    limits: jax.Array | None,
+    schedule: Schedule | None,
     results: Results,
-    initial: jax.Array | None,
+    ends: pipeline.Ends,
     backend: Backend,
-    *,
-    final: bool,
+    tokens: single_token.Tokens | None = None,
 ) -> tuple[Results, jax.Array | None]:
-    """Runs each span from its state in `initial`, [batch, spans, heads, K, V]. With `final`, returns its last too."""
+    """Runs each row or job from its initial state. `tokens` are for a schedule whose single tokens have no chunk."""
 
-    def plan(job: Job, initial: Ref, final: Ref, _: None) -> Plan:
+    def plan(job: Job, inputs: tuple[Ref, single_token.Tokens | None], final: Ref, _: None) -> Plan:
+        initial, tokens = inputs
+
         def role(advance: Advance) -> None:
-            pipeline.store_final_state(job, final, advance(pipeline.initial_state(job, initial, arrays.key_dim)))
+            state = pipeline.initial_state(job, final if ends.is_in_place else initial, arrays.key_dim)
+            state = single_token.step(job, tokens, advance.results.values, state)
+            pipeline.store_final_state(job, final, advance(state))
 
         return Plan(role)
 
-    wanted: Ref = shape.state(arrays.key_dim) if final else None
-    return launch_scan(scan, shape, arrays, limits, results, plan, initial, wanted, backend)
+    return launch_scan(scan, shape, arrays, schedule, results, plan, (ends.initial, tokens), ends.final, backend)

@@ -38,10 +38,11 @@ from jax.typing import DTypeLike
 from pallas_attn.chunked.decay import FLOOR
 from pallas_attn.chunked.mosaic import inverse
 from pallas_attn.chunked.mosaic.decay import ChunkMask, Decay, hidden_as_zero, summed_log2
-from pallas_attn.chunked.mosaic.pipeline import Worker
+from pallas_attn.chunked.mosaic.pipeline import Worker, for_buffers
+from pallas_attn.chunked.mosaic.schedule import Gates, Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
-from pallas_attn.core.arrays import ceil_div, resize, round_up
+from pallas_attn.core.arrays import ceil_div, round_up
 from pallas_attn.delta.algebra import Options
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, transposed
@@ -84,7 +85,7 @@ class Tokens(NamedTuple):
 
     q: Ref  # None without l2norm
     k: Ref
-    g: Ref  # [batch, time, heads], not yet floored
+    g: Ref  # [batch, time, heads], not yet floored. At padding it may be anything, and so may beta.
     beta: Ref
     packing: Ref  # `chunked.mosaic.decay.packing_of`
 
@@ -186,30 +187,32 @@ def _stage_inverse(tile: jax.Array, buffer: Ref) -> Ref:
     return buffer.at[pl.ds(QUADRANT, INVERSE_SHAPE[0])]
 
 
-def _kernel(options: Options, blocks: int, arrays: Tokens, results: Solved, all_buffers: _Buffers) -> None:
+def _kernel(
+    options: Options, blocks: int, inputs: tuple[Tokens, Schedule | None], results: Solved, all_buffers: _Buffers
+) -> None:
+    arrays, schedule = inputs
     batch, heads, chunks = results.log_decay_chunk.shape
     warpgroups = all_buffers.scales.shape[0]
     warpgroup = lax.axis_index("warpgroup")
-    worker = Worker(batch, heads, chunks, blocks, warpgroups)
+    worker = Worker(batch, heads, chunks, blocks, warpgroups, schedule)
 
     def load_tokens(step: jax.Array, buffers: _Buffers) -> None:
         @pl.when(step < worker.steps)
         def _() -> None:
-            row, chunk, head = worker.place_of(step)
+            chunk, head = worker.place_of(step)
             key_head = lax.div(head, heads // arrays.k.shape[2])
             if options.l2norm:
-                tma.Tile(arrays.q, row, chunk * CHUNK, key_head).load(buffers.tokens.q, buffers.loaded)
-            tma.Tile(arrays.k, row, chunk * CHUNK, key_head).load(buffers.tokens.k, buffers.loaded)
+                chunk.tile(arrays.q, key_head).load(buffers.tokens.q, buffers.loaded)
+            chunk.tile(arrays.k, key_head).load(buffers.tokens.k, buffers.loaded)
             if arrays.packing is not None:
-                plgpu.copy_gmem_to_smem(arrays.packing.at[row, chunk], buffers.tokens.packing, buffers.loaded)
+                packing = arrays.packing.at[chunk.row, chunk.number]
+                plgpu.copy_gmem_to_smem(packing, buffers.tokens.packing, buffers.loaded)
 
-    def load_gates(step: jax.Array) -> list[jax.Array]:
-        """One head's gates are strided scalars, which TMA cannot gather, so they are loaded through registers."""
-        row, chunk, head = worker.place_of(step)
-        return [load_vector(gate.at[row, block(chunk), head]) for gate in (arrays.g, arrays.beta)]
+    def load_gates(step: jax.Array) -> Gates:
+        return Gates.load(*worker.place_of(step), arrays.g, arrays.beta, arrays.packing, options.backend)
 
-    def store_gates(gates: list[jax.Array], buffers: _Buffers) -> None:
-        g, beta = gates
+    def store_gates(gates: Gates, buffers: _Buffers) -> None:
+        g, beta = gates.without_padding()
         # Every term of dg has the factor exp(g), so a gate below the floor gets its gradient of 0 with no mask.
         idioms.store_plain(buffers.tokens.g, jnp.where(g < FLOOR, FLOOR, g))
         idioms.store_plain(buffers.tokens.beta, beta)
@@ -222,7 +225,7 @@ def _kernel(options: Options, blocks: int, arrays: Tokens, results: Solved, all_
     @pl.loop(0, worker.steps)
     def _(step: jax.Array) -> None:
         buffers = idioms.select_buffers(all_buffers, warpgroup)
-        row, chunk, head = worker.place_of(step)
+        (row, chunk, *_), head = worker.place_of(step)
         plgpu.barrier_wait(buffers.loaded)
         lower, decay_chunk = _lower_triangle(options, tma.tiled(buffers.tokens), buffers.scales)
         results.log_decay_chunk[row, head, chunk] = jnp.log(decay_chunk)
@@ -254,12 +257,13 @@ def _buffers(arrays: Tokens, warpgroups: int) -> _Buffers:
     )
 
 
-def solve(arrays: Tokens, options: Options) -> Solved:
+def solve(arrays: Tokens, schedule: Schedule | None, options: Options) -> Solved:
     """Launches the kernel, with as many warpgroups in a block as there are chunks for and shared memory holds."""
     batch, time, heads = arrays.g.shape
-    chunks = ceil_div(time, CHUNK)
-    g, beta = (resize(gate, {1: chunks * CHUNK}) for gate in (arrays.g, arrays.beta))
-    arrays = arrays._replace(q=arrays.q if options.l2norm else None, g=g, beta=beta)
+    chunks = ceil_div(time, CHUNK) if schedule is None else schedule.chunks
+    arrays = arrays._replace(q=arrays.q if options.l2norm else None)
+    q, k = for_buffers((arrays.q, arrays.k), schedule, options.backend)
+    buffers_for = functools.partial(_buffers, arrays._replace(q=q, k=k))
     results = Solved(
         jax.ShapeDtypeStruct((batch, heads, chunks, *INVERSE_SHAPE), arrays.k.dtype),
         jax.ShapeDtypeStruct((batch, heads, chunks, _count_scales(options.l2norm), CHUNK), jnp.float32),
@@ -268,8 +272,8 @@ def solve(arrays: Tokens, options: Options) -> Solved:
     items = batch * heads * chunks
     cores = options.backend.device.cores
     most = min(MOST_WARPGROUPS, ceil_div(items, cores))
-    warpgroups = next(count for count in range(most, 0, -1) if fits(_buffers(arrays, count)))
+    warpgroups = next(count for count in range(most, 0, -1) if fits(buffers_for(count)))
     blocks = min(cores, ceil_div(items, warpgroups))
     kernel = functools.partial(_kernel, options, blocks)
-    buffers = _buffers(arrays, warpgroups)
-    return launch(kernel, "delta_solve", arrays, results, buffers, blocks, warpgroups, options.backend)
+    buffers = buffers_for(warpgroups)
+    return launch(kernel, "delta_solve", (arrays, schedule), results, buffers, blocks, warpgroups, options.backend)

@@ -23,11 +23,7 @@ scan passes through S_tail, so it checks that the bound is below half of the rou
 state. Where that fails or the state is not finite, the scan is repeated with no shortcut: on one device by a kernel
 that rescans the failed heads unsplit and otherwise exits at once, and on several by steps 1 to 4 with no tails.
 
-All these scans are the kernel of `scan.py`. The kernel of step 3 is bound by the latency of its dependent products. A
-block is one warpgroup with no barriers of its own, and finds 64 value columns of one part's initial state:
-
-    1. Find the nearest earlier part whose M is 0, as nothing before it matters.
-    2. For each part from there on, split M and S into two bfloat16 terms each, compute M S by wgmma, and add B.
+The scans are the kernel of `scan.py`, and step 3 is that of `chunked/mosaic/chain.py`.
 """
 
 import functools
@@ -44,15 +40,14 @@ from jax.typing import DTypeLike
 
 from pallas_attn.chunked.devices import Link
 from pallas_attn.chunked.mosaic import pipeline
+from pallas_attn.chunked.mosaic.chain import Maps, chain
 from pallas_attn.chunked.mosaic.pipeline import Job, Shape, load_state, store_state
 from pallas_attn.chunked.packing import CHUNK
-from pallas_attn.core.arrays import unravel
 from pallas_attn.core.backend import Backend
 from pallas_attn.delta.mosaic.scan import Advance, Plan, Results, Scan, Stage, Step, launch_scan, states
 from pallas_attn.delta.mosaic.solve import Scale
 from pallas_attn.gpu.mosaic import idioms
-from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, store_plain, transposed
-from pallas_attn.gpu.mosaic.launch import launch, launch_in_place
+from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, store_plain
 from pallas_attn.gpu.refs import Index, Ref
 
 # Costs, in steps of the scan: chaining one more part, and launching one more scan.
@@ -170,79 +165,6 @@ class _Check:
         return state, count[0] > 0
 
 
-# The kernel that chains the maps
-
-
-class Maps(NamedTuple):
-    """Every part's M."""
-
-    matrices: Ref  # M: [batch, parts, heads, K, K], float32. It is written only where it is not 0.
-    is_nonzero: Ref  # [batch, parts, heads], int32
-
-
-def _times(matrix: Ref, state: jax.Array, buffers: Ref, reverse: bool) -> jax.Array:
-    """M S for a transposed state. Both are split into two bfloat16 terms, which keeps 16 bits of each."""
-    strips = range(state.shape[1] // WIDTH)
-    products = []
-    for row in strips:
-        total = idioms.zeros(WIDTH)
-        for column in strips:
-            view = matrix.at[block(column), block(row)] if reverse else matrix.at[block(row), block(column)]
-            terms = idioms.two_parts(plgpu.load(view, layout=idioms.TILE, optimized=False), jnp.bfloat16)
-            plgpu.commit_smem()
-            for index, term in enumerate(terms):
-                buffers[index] = term
-            plgpu.commit_smem()
-            high, low = (buffers.at[index] if reverse else transposed(buffers.at[index]) for index in range(2))
-            state_high, state_low = idioms.two_parts(state[:, column * WIDTH : (column + 1) * WIDTH], jnp.bfloat16)
-            # (M S)^T += S^T M^T, for one block of M
-            total = idioms.add_products(total, (state_high, high), (state_high, low), (state_low, high))
-        products.append(total)
-    return jnp.concatenate(products, 1)
-
-
-def _chain_kernel(reverse: bool, operands: tuple[Maps, Ref, Ref], result: Ref, buffers: Ref) -> None:
-    maps, offsets, initial = operands
-    batch, targets, heads, key_dim, value_dim = result.shape
-    parts = maps.is_nonzero.shape[1]
-    row, target, head, value_block = unravel(lax.axis_index("block"), batch, targets, heads, value_dim // WIDTH)
-    columns = block(value_block)
-
-    def part_at(step: jax.Array) -> jax.Array:
-        """Steps count the parts in the order of the scan."""
-        return parts - 1 - step if reverse else step
-
-    def remembers(step: jax.Array) -> jax.Array:
-        return maps.is_nonzero[row, part_at(step), head] != 0
-
-    def advance(step: jax.Array, state: jax.Array) -> jax.Array:
-        matrix = maps.matrices.at[row, part_at(step), head]
-        state = lax.cond(
-            remembers(step), lambda: _times(matrix, state, buffers, reverse), lambda: idioms.zeros(key_dim)
-        )
-        if offsets is None:
-            return state
-        return state + load_state(offsets.at[row, part_at(lax.rem(step + 1, parts)), head, :, columns])
-
-    stop = part_at(target) if targets > 1 else jnp.int32(parts)
-    start = lax.fori_loop(0, stop, lambda step, start: jnp.where(remembers(step), start, step), jnp.int32(0))
-    state = idioms.zeros(key_dim) if initial is None else load_state(initial.at[row, 0, head, :, columns])
-    store_state(result.at[row, target, head, :, columns], lax.fori_loop(start, stop, advance, state))
-
-
-def chain(
-    maps: Maps, offsets: jax.Array | None, initial: jax.Array | None, shape: Shape, backend: Backend, *, reverse: bool
-) -> jax.Array:
-    """The state that enters each part, or for a `shape` of one span, the state that leaves the last.
-
-    `offsets` is from `Parts._offsets`, and `initial` is [batch, 1, heads, K, V]. For either, None is zeros.
-    """
-    kernel = functools.partial(_chain_kernel, reverse)
-    result: Ref = shape.state(maps.matrices.shape[3])
-    buffers = idioms.tiles((2, WIDTH, WIDTH), jnp.bfloat16)
-    return launch(kernel, "delta_chain", (maps, offsets, initial), result, buffers, shape.slices, 1, backend)
-
-
 # The scans of a split call
 
 
@@ -292,7 +214,7 @@ class Parts(NamedTuple):
         maps = self._maps_of_parts(arrays)
         whole = self.shape._replace(spans=1, value_dim=arrays.key_dim)
         identity = jnp.broadcast_to(jnp.eye(arrays.key_dim, dtype=jnp.float32), whole.state(arrays.key_dim).shape)
-        return RowMaps(maps, chain(maps, None, identity, whole, self.backend, reverse=False))
+        return RowMaps(maps, chain("delta_chain", maps, None, identity, whole, self.backend, reverse=False))
 
     def scan(
         self, scan: Scan, arrays: Stage, maps: RowMaps, wanted: Results, initial: jax.Array | None, *, final: bool
@@ -409,7 +331,7 @@ class Parts(NamedTuple):
         """Step 3: each part's initial state. Across devices, the state from the earlier ones is added to `initial`."""
         if maps.of_parts is None:  # with two parts, the first one's B is the second one's initial state
             return offsets
-        chained = functools.partial(chain, maps.of_parts, offsets, backend=self.backend, reverse=reverse)
+        chained = functools.partial(chain, "delta_chain", maps.of_parts, offsets, backend=self.backend, reverse=reverse)
         if self.link is None:
             return chained(initial, self.shape)
 
@@ -449,8 +371,7 @@ class Parts(NamedTuple):
         flags = jax.ShapeDtypeStruct((shape.batch, shape.spans, shape.heads, shape.value_dim // WIDTH), jnp.int32)
         outputs: Ref = shape._replace(spans=1).state(arrays.key_dim) if final else None, flags
         scan = scan._replace(scratch_vectors=_Check.VECTORS)
-        launcher = functools.partial(launch, marks_varying=self.link is not None)
-        return launch_scan(scan, shape, arrays, None, wanted, plan, starts, outputs, self.backend, launcher)
+        return launch_scan(scan, shape, arrays, None, wanted, plan, starts, outputs, self.backend)
 
     def _rescan_failed_heads(
         self,
@@ -480,4 +401,4 @@ class Parts(NamedTuple):
 
         scan, whole = scan._replace(name=f"{scan.name}_rescan"), self.shape._replace(spans=1)
         inputs = initial, failed
-        return launch_scan(scan, whole, arrays, None, results, plan, inputs, final, self.backend, launch_in_place)
+        return launch_scan(scan, whole, arrays, None, results, plan, inputs, final, self.backend)

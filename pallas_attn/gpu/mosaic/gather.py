@@ -26,7 +26,7 @@ from pallas_attn.gpu.refs import Ref
 _THREADS_PER_ROW = 4
 _VECTOR = 8  # the 16-bit columns in one load of 16 bytes
 # jax 0.12 added the flag, and refuses a kernel that may write to its inputs.
-_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def gather_rows(matrix: Ref, rows: jax.Array, backend: Backend, *, in_order: bool = True) -> jax.Array:
@@ -43,7 +43,7 @@ def gather_rows(matrix: Ref, rows: jax.Array, backend: Backend, *, in_order: boo
 
     result = plgpu.ShapeDtypeStruct(shape, matrix.dtype, layout=TILE)
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, PER_ROW), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, PER_ROW), return_type=result)
     def gather(context: mgpu.LaunchContext, ref: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pair = ir.VectorType.get((2,), ir.MemRefType(ref.type).element_type)
         registers = np.empty((shape[1] // _VECTOR, 2), object)  # a thread has a word in each strip of its two rows

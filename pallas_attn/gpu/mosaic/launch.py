@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from pallas_attn.core.arrays import round_up
 from pallas_attn.core.backend import Backend
@@ -32,6 +34,11 @@ _PARAMETERS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
 )
 
+# The identity, but its result is not typed as varying inside `shard_map`. Pallas refuses to update an array that is.
+_unvarying = Primitive("unvarying")
+_unvarying.def_abstract_eval(lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset())))
+mlir.register_lowering(_unvarying, lambda context, x: [x])
+
 
 def launch(
     kernel: Callable[[Inputs, Outputs, Buffers], None],
@@ -42,17 +49,15 @@ def launch(
     blocks: int,
     warpgroups: int,
     backend: Backend,
-    *,
-    marks_varying: bool = True,
 ) -> Outputs:
     """Runs `kernel(input_refs, output_refs, buffers)`. All are pytrees, in which None stays None.
 
     `outputs` holds each result's `jax.ShapeDtypeStruct`, and `buffers` the shared memory and barriers of one block.
-    Inside `shard_map` the results are typed as varying wherever the inputs are, unless `marks_varying` is False.
+    Inside `shard_map` the results are typed as varying wherever the inputs are.
     """
     call = _build(kernel, name, [outputs], buffers, blocks, warpgroups, backend)
     (results,) = call(in_own_buffers(inputs))
-    return varying_like(in_own_buffers(results), inputs if marks_varying else ())
+    return varying_like(in_own_buffers(results), inputs)
 
 
 def launch_in_place(
@@ -65,21 +70,35 @@ def launch_in_place(
     warpgroups: int,
     backend: Backend,
 ) -> Outputs:
-    """`launch` for a kernel that overwrites parts of `outputs`, which here are the results of an earlier launch.
+    """`launch` for a kernel that updates some of its results in place. `outputs` holds those as arrays."""
+    leaves, structure = jax.tree.flatten(outputs)
+    new = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    old = {index: leaf for index, leaf in enumerate(leaves) if index not in new}
+    if not old:
+        return launch(kernel, name, inputs, outputs, buffers, blocks, warpgroups, backend)
 
-    That launch needs `marks_varying=False`, because Pallas refuses to update an array that is typed as varying.
-    """
-    call: Callable[..., object] = _build(kernel, name, [], buffers, blocks, warpgroups, backend)
+    def joined(first: dict[int, Ref], second: dict[int, Ref]) -> Outputs:
+        return jax.tree.unflatten(structure, [(first | second)[index] for index in range(len(leaves))])
+
+    def body(given: tuple[Inputs, dict[int, Ref]], new_refs: dict[int, Ref], buffers: Buffers) -> None:
+        input_refs, old_refs = given
+        kernel(input_refs, joined(old_refs, new_refs), buffers)
+
+    call = _build(body, name, [new], buffers, blocks, warpgroups, backend)
 
     @jax.custom_batching.sequential_vmap  # `run_state` has no rule for `vmap`
-    def update(inputs: Inputs, outputs: Outputs) -> Outputs:
-        def run(output_refs: Outputs) -> None:
-            call(in_own_buffers(inputs), output_refs)
+    def update(inputs: Inputs, old: dict[int, jax.Array]) -> Outputs:
+        def run(refs: tuple[dict[int, Ref], dict[int, Ref]]) -> None:
+            old_refs, new_refs = refs
+            (results,) = call((in_own_buffers(inputs), old_refs))
+            for index, result in results.items():  # `run_state` returns only its refs. XLA drops their zeros.
+                new_refs[index][...] = result
 
         # Given slices, XLA would pass the old and the new array as different buffers, and lose what is not overwritten.
-        return in_own_buffers(pl.run_state(run)(in_own_buffers(outputs)))
+        arrays = jax.tree.map(_unvarying.bind, in_own_buffers(old)), jax.tree.map(jnp.zeros_like, new)
+        return in_own_buffers(joined(*pl.run_state(run)(arrays)))
 
-    return varying_like(update(inputs, outputs), inputs)
+    return varying_like(update(inputs, old), (inputs, old))
 
 
 def _build(

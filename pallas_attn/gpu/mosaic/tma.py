@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -48,6 +49,12 @@ def result(tokens: jax.Array, like: jax.Array) -> jax.Array:
 def is_ragged(tokens: Ref) -> bool:
     _, time, _, dim = tokens.shape
     return time % _TILE_ROWS != 0 or dim % WIDTH != 0
+
+
+def unaligned(tokens: Ref, backend: Backend) -> Ref:
+    """Stands for a token array in `buffer_for` and `arrivals`, if its tiles may start at any token."""
+    batch, time, heads, dim = tokens.shape
+    return jax.ShapeDtypeStruct((batch, time if backend.interpret else 1, heads, dim), tokens.dtype)
 
 
 def buffer_for(tokens: Ref, *shape: int, swizzled: int = WIDTH) -> Ref:
@@ -103,6 +110,7 @@ class Tile:
     head: Index
     first_column: Index = 0
     collective_axes: str | None = None
+    rows: jax.Array | None = None  # how many a store writes, if not all
 
     def _view(self, first_row: Index, rows: int, first_column: int, columns: int) -> Ref:
         zero = 0 * self.row  # Pallas refuses a slice that passes the end if its start is a constant
@@ -129,6 +137,27 @@ class Tile:
                     piece = self._view((first + warp) * _TILE_ROWS, _TILE_ROWS, strip * WIDTH, WIDTH)
                     copy(piece, buffer.untiled.at[first + warp, strip])
 
+    def _first_rows(self, buffer: Ref, copy: Callable[[Ref, Ref], None]) -> None:
+        """`_each_piece` for the first `rows`. A box of TMA has a fixed size, so they go 8 at a time and then singly."""
+        assert self.rows is not None
+        columns = tiled(buffer).shape[1]
+
+        def copy_rows(first: jax.Array, count: int) -> None:
+            for strip in range(columns // WIDTH):
+                if not isinstance(buffer, Views):  # in the interpreter
+                    piece = buffer.at[pl.ds(first, count), idioms.block(strip)]
+                elif columns == WIDTH:
+                    piece = buffer.untiled.at[pl.ds(first, count)]
+                else:
+                    piece = buffer.untiled.at[
+                        lax.div(first, _TILE_ROWS), strip, pl.ds(lax.rem(first, _TILE_ROWS), count)
+                    ]
+                copy(self._view(first, count, strip * WIDTH, WIDTH), piece)
+
+        whole = lax.div(self.rows, _TILE_ROWS)
+        pl.loop(0, whole)(lambda index: copy_rows(index * _TILE_ROWS, _TILE_ROWS))
+        pl.loop(whole * _TILE_ROWS, self.rows)(lambda first: copy_rows(first, 1))
+
     def load(self, buffer: Ref, barrier: Ref) -> None:
         self._each_piece(buffer, lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier, collective_axes=self.collective_axes))
 
@@ -142,5 +171,9 @@ class Tile:
         def copy(array: Ref, buffer: Ref) -> None:
             plgpu.copy_smem_to_gmem(buffer, array, commit_group=False, reduction_op=reduction)
 
-        self._each_piece(buffer, copy)
+        if self.rows is None:
+            self._each_piece(buffer, copy)
+        else:
+            is_whole = self.rows == tiled(buffer).shape[0]
+            lax.cond(is_whole, lambda: self._each_piece(buffer, copy), lambda: self._first_rows(buffer, copy))
         plgpu.commit_smem_to_gmem_group()

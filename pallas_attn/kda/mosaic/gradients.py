@@ -52,12 +52,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_attn.chunked.mosaic.pipeline import store_state
+from pallas_attn.chunked.mosaic.pipeline import for_buffers, store_state
+from pallas_attn.chunked.mosaic.schedule import Chunk, Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import beta_gradient
 from pallas_attn.core.arrays import unravel
 from pallas_attn.core.backend import Backend
-from pallas_attn.gpu.mosaic import idioms, tma
+from pallas_attn.gpu.mosaic import idioms, masked, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, add_products, block, load_vector, per_column, per_row, transposed
 from pallas_attn.gpu.mosaic.launch import Role, launch, share_of, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
@@ -73,7 +74,7 @@ _LAST_LEVEL = _LEVELS - 1
 class ValueInputs(NamedTuple):
     """The inputs that have an axis of V. A stage of their ring holds 64 columns of each."""
 
-    v_new: Ref  # [batch, time, heads, V]; v for GLA
+    v_new: Ref  # `pipeline.unpacked_like` v; v itself for GLA
     dv: Ref  # None for GLA
     d_out: Ref
     states: Ref  # [batch, heads, chunks, V, K]: S, transposed
@@ -95,14 +96,15 @@ class _Gradients(NamedTuple):
 
     dq: Ref
     dk: Ref
-    dg: Ref  # [batch, padded time, heads, padded K]
-    d_beta: Ref  # [K / 64, batch, padded time, heads]: each consumer's share; None for GLA
+    dg: Ref  # [batch, time, heads, K]
+    d_beta: Ref  # [K / 64, batch, time, heads]: each consumer's share; None for GLA
 
 
 class GradientOptions(NamedTuple):
     scale: float
     l2norm: bool
     is_packed: bool
+    backend: Backend
 
 
 class _Span(enum.IntEnum):
@@ -172,17 +174,15 @@ class _Buffers(NamedTuple):
 class _Place(NamedTuple):
     """Where one chunk of one head lies in the arrays."""
 
-    row: jax.Array
-    chunk: jax.Array
+    chunk: Chunk
     head: jax.Array
     heads: int
 
     def tokens(self, array: Ref, strip: Index) -> tma.Tile:
-        head = lax.div(self.head, self.heads // array.shape[2])
-        return tma.Tile(array, self.row, self.chunk * CHUNK, head, strip * WIDTH)
+        return self.chunk.tile(array, lax.div(self.head, self.heads // array.shape[2]), strip * WIDTH)
 
     def of_chunk(self, array: Ref) -> Ref:
-        return array.at[self.row, self.head, self.chunk]
+        return array.at[self.chunk.row, self.head, self.chunk.number]
 
 
 class _ChunkScheduler(NamedTuple):
@@ -194,13 +194,15 @@ class _ChunkScheduler(NamedTuple):
     value_tiles: int  # V / 64
     strips: int  # K / 64, which is the number of consumers
     blocks: int
+    schedule: Schedule | None = None
 
     def steps(self) -> jax.Array:
-        return share_of(self.batch * self.heads * self.chunks, lax.axis_index("block"), self.blocks)
+        chunks = self.chunks if self.schedule is None else self.schedule.chunks_in_use()
+        return share_of(self.batch * self.heads * chunks, lax.axis_index("block"), self.blocks)
 
     def place(self, step: jax.Array) -> _Place:
         chunk, row, head = unravel(lax.axis_index("block") + step * self.blocks, self.chunks, self.batch, self.heads)
-        return _Place(row, chunk, head, self.heads)
+        return _Place(Chunk.at(self.schedule, row, chunk), head, self.heads)
 
 
 # The producer
@@ -221,7 +223,9 @@ def _producer(
             number = step * scheduler.value_tiles + index
             ring.wait_for_release(number - ring.depth)
             slot = ring.at(number)
-            for array, buffer in (values.v_new, slot.v_new), (values.dv, slot.dv), (values.d_out, slot.d_out):
+            of_v_new = place if values.dv is None else place._replace(chunk=place.chunk.unpacked)
+            of_v_new.tokens(values.v_new, index).load(slot.v_new, ring.barrier(number))
+            for array, buffer in (values.dv, slot.dv), (values.d_out, slot.d_out):
                 if array is not None:
                     place.tokens(array, index).load(buffer, ring.barrier(number))
             for array, buffer in (values.states, slot.states), (values.d_states, slot.d_states):
@@ -303,8 +307,11 @@ def _sum_over_values(scheduler: _ChunkScheduler, ring: Ring[ValueInputs], step: 
 
 
 def _without_padding(products: _Products, real: Ref) -> _Products:
-    """Clears the padding's rows and columns, as dO and GLA's v may be NaN there."""
+    """Clears the padding's rows and columns, as dO and GLA's v may be NaN there, and in a ragged batch dV too."""
     is_real = per_column(real) > 0
+    if products.dv_v_new is not None:
+        dv_v_new = jnp.where(per_row(real) > 0, products.dv_v_new, 0.0)
+        products = products._replace(dv_v_new=dv_v_new, state_dv=jnp.where(is_real, products.state_dv, 0.0))
     return products._replace(
         v_new_d_out=jnp.where(is_real & (per_row(real) > 0), products.v_new_d_out, 0.0),
         state_d_out=jnp.where(is_real, products.state_d_out, 0.0),
@@ -312,7 +319,7 @@ def _without_padding(products: _Products, real: Ref) -> _Products:
     )
 
 
-def _store_pair_gradients(d_pairs: jax.Array, masked: Ref, levels: Sequence[Index]) -> None:
+def _store_pair_gradients(d_pairs: jax.Array, squares: Ref, levels: Sequence[Index]) -> None:
     """Stores `meets * dZ` for some levels. Only one square in each half of its rows is not 0, so those are stored."""
     row, _ = idioms.indices(_HALF)
     column = idioms.fresh_columns(_HALF)
@@ -321,7 +328,7 @@ def _store_pair_gradients(d_pairs: jax.Array, masked: Ref, levels: Sequence[Inde
         first_column = (row & _HALF) ^ jnp.where(level == _LAST_LEVEL, _HALF, 0)
         meets = (row ^ (first_column + column)) >> level == 1
         pairs = jnp.where(meets, jnp.where(first_column == 0, left, right), 0.0)
-        masked[block(level)] = idioms.narrow(pairs, masked.dtype)
+        squares[block(level)] = idioms.narrow(pairs, squares.dtype)
 
 
 def _share_pair_gradients(scheduler: _ChunkScheduler, scale: float, products: _Products, buffers: _Buffers) -> None:
@@ -557,11 +564,19 @@ def _through_l2norm(
     return projected(dq, q, 0, PerToken.QUERY_NORM), projected(dk, k, 1, PerToken.KEY_NORM)
 
 
+def _store_gate_gradient(result: Ref, place: _Place, dg: jax.Array, backend: Backend) -> None:
+    chunk, strip = place.chunk, lax.axis_index("warpgroup")
+    if chunk.is_whole(result):
+        store_state(result.at[chunk.row, block(chunk.number), place.head, block(strip)], dg)
+    else:
+        of_head = result.at[chunk.row, :, place.head]
+        masked.store_transposed(of_head, chunk.start, chunk.count(result), strip * WIDTH, dg, backend)
+
+
 def _consume(
     scheduler: _ChunkScheduler, options: GradientOptions, results: _Gradients, buffers: _Buffers, step: jax.Array
 ) -> None:
     strip = lax.axis_index("warpgroup")
-    place = scheduler.place(step)
     products = _sum_over_values(scheduler, buffers.values, step)
     diagonals = buffers.diagonals.at[strip]
     keys = tma.tiled(buffers.keys.operand(step))
@@ -590,7 +605,7 @@ def _consume(
     sums = _through_decays(chunk, with_states, buffers.d_pairs_ready)
     plgpu.barrier_arrive(buffers.d_pairs_read)
     dg = jnp.where(per_column(real) > 0, sums.dg, 0.0) if options.is_packed else sums.dg
-    store_state(results.dg.at[place.row, block(place.chunk), place.head, block(strip)], dg)
+    _store_gate_gradient(results.dg, scheduler.place(step), dg, options.backend)
 
     # The diagonal of dZ: a token reads its own write with no decay.
     q, k = (plgpu.load(transposed(tokens), layout=idioms.TILE) for tokens in (chunk.q, chunk.k))
@@ -602,7 +617,9 @@ def _consume(
         by_write = _sum_over_channels(k.astype(jnp.float32) * dk_write, chunk.k)
         dv_dot_v_new = load_vector(diagonals.at[_Diagonal.DV_DOT_V_NEW])
         d_beta = beta_gradient(load_vector(beta), dv_dot_v_new / scheduler.strips, by_write)
-        idioms.store_plain(results.d_beta.at[strip, place.row, block(place.chunk), place.head], d_beta)
+        d_beta = jnp.where(load_vector(real) > 0, d_beta, 0.0) if options.is_packed else d_beta
+        place = scheduler.place(step)
+        place.chunk.store(results.d_beta.at[strip], place.head, d_beta, options.backend)
     dq = sums.dq + own * k.astype(jnp.float32)
     if options.l2norm:
         dq, dk = _through_l2norm(chunk, per_token, buffers, q, k, dq, dk)
@@ -619,10 +636,13 @@ def _consume(
 def _kernel(
     scheduler: _ChunkScheduler,
     options: GradientOptions,
-    inputs: tuple[ValueInputs, KeyInputs],
+    inputs: tuple[ValueInputs, KeyInputs, Schedule | None],
     results: _Gradients,
     buffers: _Buffers,
 ) -> None:
+    values, keys, schedule = inputs
+    scheduler = scheduler._replace(schedule=schedule)
+
     def consumer() -> None:
         pl.when(lax.axis_index("warpgroup") == 0)(buffers.spans.fill)
         plgpu.commit_smem()
@@ -632,19 +652,19 @@ def _kernel(
         pl.loop(0, scheduler.steps())(functools.partial(_consume, scheduler, options, results, buffers))
         plgpu.barrier_wait(buffers.d_pairs_read)  # whoever waits on a barrier must see each of its phases
 
-    producer = functools.partial(_producer, scheduler, *inputs, results, buffers)
+    producer = functools.partial(_producer, scheduler, values, keys, results, buffers)
     take_roles(Role(consumer, registers=240, warpgroups=scheduler.strips), Role(producer, registers=24))
 
 
-def _buffers(scheduler: _ChunkScheduler, values: ValueInputs, keys: KeyInputs) -> _Buffers:
+def _buffers(scheduler: _ChunkScheduler, k: Ref, d_out: Ref, *, has_dv: bool) -> _Buffers:
     strips = scheduler.strips
-    dtype = keys.k.dtype
+    dtype = k.dtype
     depth = min(scheduler.value_tiles, 2)
-    tile = tma.buffer_for(values.d_out, depth, CHUNK, WIDTH)
+    tile = tma.buffer_for(d_out, depth, CHUNK, WIDTH)
     states = idioms.tiles((depth, strips, WIDTH, WIDTH), dtype)
-    value_slots = ValueInputs(tile, None if values.dv is None else tile, tile, states, states)
-    value_copies = 2 if values.dv is None else 3
-    tokens = tma.buffer_for(keys.k, 1, strips, CHUNK, WIDTH)
+    value_slots = ValueInputs(tile, tile if has_dv else None, tile, states, states)
+    value_copies = 3 if has_dv else 2
+    tokens = tma.buffer_for(k, 1, strips, CHUNK, WIDTH)
     gates = idioms.tiles((1, strips, CHUNK, WIDTH), jnp.float16)
     key_slots = KeyInputs(
         tokens, tokens, gates, decay_chunk=idioms.vectors(1, strips), per_token=idioms.vectors(1, len(PerToken))
@@ -662,18 +682,24 @@ def _buffers(scheduler: _ChunkScheduler, values: ValueInputs, keys: KeyInputs) -
     )
 
 
-def gradients(values: ValueInputs, keys: KeyInputs, options: GradientOptions, backend: Backend) -> _Gradients:
+def gradients(
+    values: ValueInputs, keys: KeyInputs, schedule: Schedule | None, gates: tuple[int, int], options: GradientOptions
+) -> _Gradients:
+    """`gates` are the time and the K of g."""
+    backend = options.backend
     batch, heads, chunks, value_dim, key_dim = values.states.shape
     blocks = min(backend.device.cores, batch * heads * chunks)
     scheduler = _ChunkScheduler(batch, heads, chunks, value_dim // WIDTH, key_dim // WIDTH, blocks)
     tokens = jax.ShapeDtypeStruct((batch, keys.k.shape[1], heads, keys.k.shape[3]), keys.k.dtype)
-    d_beta = jax.ShapeDtypeStruct((scheduler.strips, batch, chunks * CHUNK, heads), jnp.float32)
+    time, channels = gates
+    d_beta = jax.ShapeDtypeStruct((scheduler.strips, batch, time, heads), jnp.float32)
     wanted = _Gradients(
         dq=tokens,
         dk=tokens,
-        dg=jax.ShapeDtypeStruct((batch, chunks * CHUNK, heads, key_dim), jnp.float32),
+        dg=jax.ShapeDtypeStruct((batch, time, heads, channels), jnp.float32),
         d_beta=None if values.dv is None else d_beta,
     )
     kernel = functools.partial(_kernel, scheduler, options)
-    buffers = _buffers(scheduler, values, keys)
-    return launch(kernel, "channels_gradients", (values, keys), wanted, buffers, blocks, scheduler.strips + 1, backend)
+    buffers = _buffers(scheduler, *for_buffers((keys.k, values.d_out), schedule, backend), has_dv=values.dv is not None)
+    inputs = values, keys, schedule
+    return launch(kernel, "channels_gradients", inputs, wanted, buffers, blocks, scheduler.strips + 1, backend)

@@ -8,24 +8,30 @@
 
 The backward pass recomputes nothing: a training call saves the solve's results, V_new in place of v, and the state that
 enters each chunk. GLA is the case with no beta, in which the keys do not read the state, T = I and V_new = V.
+
+Where a long sequence has few heads, `split.py` first finds the initial state of each of its parts.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_attn.chunked.mosaic.decay import packing_of
-from pallas_attn.chunked.mosaic.pipeline import Shape, limits_of
-from pallas_attn.chunked.packing import CHUNK, Documents, over_documents
-from pallas_attn.chunked.recurrence import CommonOptions, on_kernels
-from pallas_attn.core.arrays import keep, resize, round_up, sum_groups
+from pallas_attn.chunked.mosaic import pipeline, single_token
+from pallas_attn.chunked.mosaic.pipeline import Ends, Shape, Workload
+from pallas_attn.chunked.mosaic.schedule import Schedule, laid_out
+from pallas_attn.chunked.packing import Documents, in_place
+from pallas_attn.chunked.ragged import RaggedBatch
+from pallas_attn.chunked.recurrence import CommonOptions, on_kernels, on_ragged_kernels
+from pallas_attn.core.arrays import resize, round_up, sum_groups
 from pallas_attn.core.autodiff import PassAxes, Passes
 from pallas_attn.gpu.mosaic import tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 from pallas_attn.kda.algebra import Inputs
-from pallas_attn.kda.mosaic import gradients, scan, solve
+from pallas_attn.kda.mosaic import gradients, scan, solve, split
+from pallas_attn.kda.mosaic.scan import ScanResults, Stage
 from pallas_attn.kda.mosaic.solve import Solved
 
 Outputs = tuple[jax.Array, jax.Array | None]
@@ -36,8 +42,18 @@ class _Options(CommonOptions):
     l2norm: bool
 
 
+class _Layout(NamedTuple):
+    """A call's arrays that have no gradient."""
+
+    documents: Documents | RaggedBatch
+    workload: Workload
+
+
 class _Saved(NamedTuple):
     solved: Solved
+    packing: jax.Array | None
+    schedule: Schedule | None
+    matrices: jax.Array | None  # each part's M, if the rows are split
     v_new: jax.Array | None
     states: jax.Array
 
@@ -46,62 +62,81 @@ def _padded_dim(head_dim: int) -> int:
     return round_up(head_dim, WIDTH)
 
 
-def _scan(
-    which: scan.Scan,
-    solved: Solved,
-    values: jax.Array,
-    initial: jax.Array | None,
-    documents: Documents,
-    options: _Options,
-    *,
-    v_new: bool = False,
-    states: bool,
-    final: bool,
-) -> scan.ScanResults:
-    """Runs one of the two scans. The flags say which of its optional results it writes."""
-    batch, heads, chunks, _, key_dim = solved.q_read.shape
-    shape = Shape(batch, documents.spans, heads, _padded_dim(values.shape[3]))
-    limits = None if documents.bounds is None else limits_of(documents.bounds, heads)
-    tiles = jax.ShapeDtypeStruct((batch, values.shape[1], heads, values.shape[3]), values.dtype)
-    each_state = jax.ShapeDtypeStruct((batch, heads, chunks, shape.value_dim, key_dim), values.dtype)
-    wanted = scan.ScanResults(
-        tiles,
-        v_new=tiles if v_new else None,
-        states=each_state if states else None,
-        final=shape.state(key_dim) if final else None,
-    )
-    solved = solved._replace(gates=None, per_token=None if documents.real is None else solved.per_token)
-    return scan.run(which, shape, scan.Stage(solved, values), limits, initial, wanted, options.backend)
+def _gate_channels(k: jax.Array) -> int:
+    """A thread loads gates in pairs, and a warp 8 channels at a time."""
+    return round_up(k.shape[3], 8)
+
+
+def _stage(solved: Solved, values: jax.Array, packing: jax.Array | None) -> Stage:
+    return Stage(solved._replace(gates=None, per_token=None), values, packing)
+
+
+def _shape(arrays: Stage, layout: _Layout, options: _Options) -> Shape:
+    """A scan has a span for each job of a ragged batch, or else for each part of a row."""
+    batch, heads, chunks = arrays.solved.scores.shape[:3]
+    value_dim = _padded_dim(arrays.values.shape[3])
+    if isinstance(layout.documents, RaggedBatch):
+        return Shape(batch, layout.documents.count + 1, heads, value_dim)
+    planned = Shape(1, 1, layout.workload.heads, value_dim)
+    return Shape(batch, split.count_parts(planned, chunks, options.backend.device.cores), heads, value_dim)
+
+
+def _ends(shape: Shape, k: jax.Array, initial: jax.Array | None, layout: _Layout, *, final: bool) -> Ends:
+    sequences = layout.documents
+    if not isinstance(sequences, RaggedBatch):
+        return Ends(initial, shape._replace(spans=1).state(_padded_dim(k.shape[3])) if final else None)
+    state = shape._replace(spans=sequences.count).state(pipeline.ragged_state_dims(k, k)[0])
+    return Ends.of(initial, state if final else None, is_pool=sequences.slots is not None)
+
+
+def _wanted(arrays: Stage, *, states: bool) -> ScanResults:
+    batch, heads, chunks = arrays.solved.scores.shape[:3]
+    _, time, _, value_dim = arrays.values.shape
+    like_values = functools.partial(jax.ShapeDtypeStruct, dtype=arrays.values.dtype)
+    each_state = like_values((batch, heads, chunks, _padded_dim(value_dim), arrays.key_dim))
+    return ScanResults(like_values((batch, time, heads, value_dim)), states=each_state if states else None)
 
 
 def _forward(
-    inputs: Inputs, documents: Documents, options: _Options, *, is_differentiated: bool = True
+    inputs: Inputs, layout: _Layout, options: _Options, *, is_differentiated: bool = True
 ) -> tuple[Outputs, _Saved]:
-    q, k, v = (tma.operand(tokens, options.backend) for tokens in (inputs.q, inputs.k, inputs.v))
+    backend = options.backend
+    q, k, v = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, inputs.v))
+    g = resize(inputs.g, {3: _gate_channels(inputs.k)})
+    steps_single_tokens = not is_differentiated and single_token.is_possible(inputs.v)
+    packing, schedule = laid_out(layout.documents, g.shape[1], steps_single_tokens=steps_single_tokens)
     solved = solve.solve(
-        solve.SolveInputs(q, k, inputs.g, inputs.beta, packing_of(documents)),
-        options.backend,
+        solve.SolveInputs(q, k, g, inputs.beta, packing, schedule),
+        backend,
         heads=inputs.heads,
         scale=options.scale,
         l2norm=options.l2norm,
         keeps_gates=is_differentiated,
     )
-    results = _scan(
-        scan.OUTPUTS,
-        solved,
-        v,
-        inputs.initial_state,
-        documents,
-        options,
-        v_new=is_differentiated and inputs.beta is not None,
-        states=is_differentiated,
-        final=options.return_state,
-    )
-    return (tma.result(results.tiles, like=inputs.v), results.final), _Saved(solved, results.v_new, results.states)
+
+    arrays = _stage(solved, v, packing)
+    shape = _shape(arrays, layout, options)
+    ends = _ends(shape, inputs.k, inputs.initial_state, layout, final=options.return_state)
+    wanted = _wanted(arrays, states=is_differentiated)
+    if is_differentiated and inputs.beta is not None:
+        wanted = wanted._replace(v_new=pipeline.unpacked_like(v, schedule))
+    matrices = tokens = None
+    if schedule is not None and steps_single_tokens:
+        tokens = single_token.Tokens(q, k, v, g, inputs.beta, options.scale, options.l2norm)
+    if schedule is None and shape.spans > 1:
+        parts = split.Parts(shape, backend)
+        matrices, offsets = parts.maps(arrays)
+        results, final = parts.scan(scan.OUTPUTS, arrays, matrices, offsets, wanted, ends)
+    else:
+        results, final = scan.scan_from(scan.OUTPUTS, shape, arrays, schedule, wanted, ends, backend, tokens)
+    saved = _Saved(solved, packing, schedule, matrices, results.v_new, results.states)
+    return (tma.result(results.tiles, like=inputs.v), final), saved
 
 
-def _infer(inputs: Inputs, documents: Documents, options: _Options) -> Outputs:
-    outputs, _ = _forward(inputs, documents, options, is_differentiated=False)
+def _infer(inputs: Inputs, layout: _Layout, options: _Options) -> Outputs:
+    """With no residuals, it can plan for the shard that it has."""
+    layout = layout._replace(workload=Workload(len(inputs.v) * inputs.heads))
+    outputs, _ = _forward(inputs, layout, options, is_differentiated=False)
     return outputs
 
 
@@ -117,49 +152,62 @@ def _needed_inputs(inputs: Inputs) -> Inputs:
     return inputs._replace(v=nothing, g=nothing, beta=nothing, initial_state=initial_state)
 
 
-def _backward(inputs: Inputs, documents: Documents, saved: _Saved, cotangents: Outputs, options: _Options) -> Inputs:
+def _backward(inputs: Inputs, layout: _Layout, saved: _Saved, cotangents: Outputs, options: _Options) -> Inputs:
     backend = options.backend
     cotangent, d_final = cotangents
     solved = saved.solved
     q, k, d_out = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, cotangent))
-    has_state = inputs.initial_state is not None
-    back = _scan(scan.STATE_GRADIENTS, solved, d_out, d_final, documents, options, states=True, final=has_state)
+    arrays = _stage(solved, d_out, saved.packing)
+    shape = _shape(arrays, layout, options)
+    ends = _ends(shape, inputs.k, d_final, layout, final=inputs.initial_state is not None)
+    reverse, wanted = scan.STATE_GRADIENTS, _wanted(arrays, states=True)
+    if saved.matrices is None:
+        back, d_initial = scan.scan_from(reverse, shape, arrays, saved.schedule, wanted, ends, backend)
+    else:
+        parts = split.Parts(shape, backend)
+        offsets = parts.gradient_offsets(reverse, arrays)
+        back, d_initial = parts.scan(reverse, arrays, saved.matrices, offsets, wanted, ends)
 
     is_delta = inputs.beta is not None
     v_new = tma.operand(inputs.v, backend) if saved.v_new is None else saved.v_new
     found = gradients.gradients(
         gradients.ValueInputs(v_new, back.tiles if is_delta else None, d_out, saved.states, back.states),
         gradients.KeyInputs(q, k, solved.gates, solved.decay_chunk, solved.per_token),
-        gradients.GradientOptions(options.scale, options.l2norm, is_packed=documents.real is not None),
-        backend,
+        saved.schedule,
+        (cotangent.shape[1], _gate_channels(inputs.k)),
+        gradients.GradientOptions(options.scale, options.l2norm, saved.packing is not None, backend),
     )
     value_heads = v_new.shape[2]
     return Inputs(
         q=sum_groups(tma.result(found.dq, like=inputs.q), q.shape[2]),
         k=sum_groups(tma.result(found.dk, like=inputs.k), k.shape[2]),
         v=sum_groups(tma.result(back.tiles, like=cotangent), value_heads),
-        g=sum_groups(found.dg, value_heads),
+        g=sum_groups(tma.result(found.dg, like=inputs.k), value_heads),
         beta=found.d_beta.sum(0) if is_delta else None,
-        initial_state=back.final,
+        initial_state=d_initial,
     )
 
 
-_AXES = PassAxes(residuals=_Saved._make(["batch heads", "batch time heads", "batch heads"]))
-_PASSES = Passes(_forward, _backward, _infer, _needed_inputs, axes=_AXES)
+_RESIDUAL_AXES = ["batch heads", "batch", "batch", "batch parts heads", "batch time heads", "batch heads"]
+_PASSES = Passes(_forward, _backward, _infer, _needed_inputs, axes=PassAxes(residuals=_Saved._make(_RESIDUAL_AXES)))
+
+
+def _layout(inputs: Inputs, documents: Documents | RaggedBatch) -> _Layout:
+    return _Layout(documents, Workload.expected(len(inputs.v) * inputs.heads, inputs))
+
+
+def _options(options: CommonOptions, l2norm: bool) -> _Options:
+    return _Options(options.backend, options.scale, options.return_state, options.max_segments, l2norm)
 
 
 def run(inputs: Inputs, segment_ids: jax.Array | None, options: CommonOptions, *, l2norm: bool) -> Outputs:
     """The output and, if `options` asks for it, the final state, on one device. It is differentiable."""
-    kernel_options = _Options(options.backend, options.scale, options.return_state, options.max_segments, l2norm)
+    layout = _layout(inputs, Documents() if segment_ids is None else in_place(segment_ids))
+    return on_kernels(_PASSES, _padded_dim, inputs, layout, _options(options, l2norm), pads_tokens=False)
 
-    def run_chunks(tokens: Inputs, documents: Documents) -> Outputs:
-        # The solve loads the gates without TMA, so they must be whole tiles. In a layer, XLA fuses this padding.
-        time = round_up(tokens.g.shape[1], CHUNK)
-        tokens = tokens._replace(
-            g=resize(tokens.g, {1: time, 3: _padded_dim(tokens.g.shape[3])}),
-            beta=None if tokens.beta is None else resize(keep(documents.real, tokens.beta), {1: time}),
-            initial_state=inputs.initial_state,
-        )
-        return on_kernels(_PASSES, _padded_dim, tokens, documents, kernel_options, pads_tokens=False)
 
-    return over_documents(run_chunks, inputs._replace(initial_state=None), segment_ids, options.max_segments)
+def run_ragged(inputs: Inputs, sequences: RaggedBatch, options: CommonOptions, *, l2norm: bool) -> Outputs:
+    """`run` for sequences with states of their own."""
+    dims = pipeline.ragged_state_dims(inputs.k, inputs.v)
+    layout_of = functools.partial(_layout, inputs)
+    return on_ragged_kernels(_PASSES, dims, inputs, sequences, layout_of, _options(options, l2norm))

@@ -32,50 +32,61 @@ One step, on the pipeline of `chunked/mosaic/pipeline.py`:
     5. The producer stores O or dV, and refills the stage with a later chunk.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.chunked.mosaic import pipeline
+from pallas_attn.chunked.mosaic import pipeline, single_token
+from pallas_attn.chunked.mosaic.decay import ChunkMask, with_padding_filled
 from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
+from pallas_attn.chunked.mosaic.schedule import Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, add_products, per_column, transposed
-from pallas_attn.gpu.mosaic.launch import fits, launch
+from pallas_attn.gpu.mosaic.launch import fits, launch_in_place
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Ref
-from pallas_attn.kda.mosaic.solve import PerToken, Solved
+from pallas_attn.kda.mosaic.solve import Solved
+
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
+Advance = Callable[[jax.Array], jax.Array]  # runs a job's steps from a state
 
 
 class Stage(NamedTuple):
     """What a scan reads: whole arrays in global memory, or one chunk of each in a stage of the ring."""
 
-    solved: Solved  # without `gates`, and with `per_token` only if there is padding
+    solved: Solved  # without `gates` and `per_token`
     values: Ref  # [batch, time, heads, V]: v or dO. In a stage, O or dV overwrites them.
+    packing: Ref  # None if nothing is packed
+
+    @property
+    def key_dim(self) -> int:
+        return self.solved.k_write.shape[-1]
 
 
 class ScanResults(NamedTuple):
-    """What a scan writes. All but the first are optional."""
+    """What a scan stores along the way. A field is None if it is not wanted."""
 
-    tiles: Ref  # [batch, time, heads, V]: O or dV
-    v_new: Ref = None  # [batch, time, heads, V]
+    tiles: Ref = None  # [batch, time, heads, V]: O or dV
+    v_new: Ref = None  # `pipeline.unpacked_like` the values
     states: Ref = None  # [batch, heads, chunks, V, K]: the rounded state that enters each step, transposed
-    final: Ref = None  # [batch, spans, heads, K, V]
 
 
 class _StepResults(NamedTuple):
     state: jax.Array
-    tile: jax.Array  # O or dV
+    tile: jax.Array | None  # O or dV
     v_new: jax.Array | None = None
 
 
 class Scan(NamedTuple):
-    """The forward or the backward scan."""
+    """Which step a launch runs."""
 
     name: str
     step: Callable[[Solved, jax.Array, jax.Array, jax.Array], _StepResults]  # (chunk, values, state, rounded state)
@@ -90,12 +101,21 @@ def _decayed(state: jax.Array, solved: Solved) -> jax.Array:
     return state * jnp.concatenate(strips, 1)
 
 
+def _new_values(solved: Solved, v: jax.Array, rounded: jax.Array) -> jax.Array:
+    if solved.inverse is None:
+        return v
+    # V_new = T (V + k_read S)
+    errors = add_products(v.astype(jnp.float32), (rounded, transposed(solved.k_read)))
+    return idioms.product(errors.astype(v.dtype), transposed(solved.inverse)).astype(v.dtype)
+
+
+def _state_step(solved: Solved, v: jax.Array, state: jax.Array, rounded: jax.Array) -> _StepResults:
+    # S' = decay_chunk * S + k_write^T V_new
+    return _StepResults(add_products(_decayed(state, solved), (_new_values(solved, v, rounded), solved.k_write)), None)
+
+
 def _output_step(solved: Solved, v: jax.Array, state: jax.Array, rounded: jax.Array) -> _StepResults:
-    v_new = v
-    if solved.inverse is not None:
-        # V_new = T (V + k_read S)
-        errors = add_products(v.astype(jnp.float32), (rounded, transposed(solved.k_read)))
-        v_new = idioms.product(errors.astype(v.dtype), transposed(solved.inverse)).astype(v.dtype)
+    v_new = _new_values(solved, v, rounded)
 
     def write(out: Ref, state: Ref) -> None:
         # O = q_read S + P V_new
@@ -105,7 +125,7 @@ def _output_step(solved: Solved, v: jax.Array, state: jax.Array, rounded: jax.Ar
         plgpu.wgmma(state, v_new, solved.k_write)
 
     out, state = idioms.updating(write, idioms.zeros(CHUNK), _decayed(state, solved))
-    return _StepResults(state, out.astype(v.dtype), v_new)
+    return _StepResults(state, out, v_new)
 
 
 def _gradient_step(solved: Solved, d_out: jax.Array, d_state: jax.Array, rounded: jax.Array) -> _StepResults:
@@ -121,6 +141,7 @@ def _gradient_step(solved: Solved, d_out: jax.Array, d_state: jax.Array, rounded
 
 
 OUTPUTS = Scan("channels_outputs", _output_step, reverse=False)
+STATES = Scan("channels_maps", _state_step, reverse=False)  # It reads neither q_read nor P.
 STATE_GRADIENTS = Scan("channels_state_gradients", _gradient_step, reverse=True)
 
 
@@ -137,6 +158,7 @@ def _producer(job: Job, arrays: Stage, results: ScanResults, ring: Ring[Stage]) 
     def loads(step: jax.Array, stage: Stage) -> Loads:
         pairs = zip(arrays.solved, stage.solved, strict=True)
         early = [Copy(job.of_chunk(array, step), buffer) for array, buffer in pairs if array is not None]
+        early += pipeline.packing_copies(job, step, arrays.packing, stage.packing)
         return Loads(early, late=pipeline.value_copies(job, step, arrays.values, stage.values))
 
     def store_results(step: jax.Array, stage: Stage) -> None:
@@ -145,13 +167,14 @@ def _producer(job: Job, arrays: Stage, results: ScanResults, ring: Ring[Stage]) 
     pipeline.produce(job, ring, loads, store_results)
 
 
-def _state_warpgroup(scan: Scan, job: Job, initial: Ref, results: ScanResults, buffers: _Buffers) -> None:
+def _advance(scan: Scan, job: Job, results: ScanResults, buffers: _Buffers, state: jax.Array) -> jax.Array:
+    """A state warpgroup's loop over its job's chunks."""
     ring = buffers.ring
     warpgroup = lax.axis_index("warpgroup")
     columns = job.columns(warpgroup)
 
     def advance(step: jax.Array, state: jax.Array) -> jax.Array:
-        solved, all_values = tma.tiled(ring.operand(step))
+        solved, all_values, packing = tma.tiled(ring.operand(step))
         place = transposed(all_values.at[warpgroup])
         rounded = state.astype(place.dtype)
         if results.states is not None:
@@ -161,20 +184,23 @@ def _state_warpgroup(scan: Scan, job: Job, initial: Ref, results: ScanResults, b
             plgpu.copy_smem_to_gmem(buffers.state.at[warpgroup], job.of_chunk(results.states, step).at[columns])
         ring.wait(step)
         values = plgpu.load(place, layout=idioms.TILE)
-        if solved.per_token is not None:
-            values = jnp.where(per_column(solved.per_token.at[PerToken.REAL]) > 0, values, jnp.zeros_like(values))
+        if packing is not None:
+            values = jnp.where(per_column(packing.at[ChunkMask.REAL]) > 0, values, jnp.zeros_like(values))
         stepped = scan.step(solved, values, state, rounded)
-        place[...] = stepped.tile
+        if results.tiles is not None:
+            tile = stepped.tile
+            if job.sequence is not None:
+                tile = with_padding_filled(tile, packing, is_gradient=scan.reverse)
+            place[...] = tile.astype(place.dtype)
         if results.v_new is not None:
             transposed(tma.tiled(buffers.v_new).at[warpgroup])[...] = stepped.v_new
         plgpu.commit_smem()
         ring.release(step)
         if results.v_new is not None:
-            job.tokens(results.v_new, step, columns.start).store(buffers.v_new.at[warpgroup])
+            job.unpacked_tokens(results.v_new, step, columns.start).store(buffers.v_new.at[warpgroup])
         return stepped.state
 
-    state = pipeline.initial_state(job, initial, key_dim=ring.slots.solved.q_read.shape[-1])
-    pipeline.store_final_state(job, results.final, lax.fori_loop(0, job.steps, advance, state))
+    return lax.fori_loop(0, job.steps, advance, state)
 
 
 def _buffers(arrays: Stage, results: ScanResults, state_warpgroups: int, depth: int) -> _Buffers:
@@ -183,37 +209,72 @@ def _buffers(arrays: Stage, results: ScanResults, state_warpgroups: int, depth: 
         return plgpu.SMEM(shape, array.dtype) if array.dtype == jnp.float32 else idioms.tiles(shape, array.dtype)
 
     values = tma.buffer_for(arrays.values, depth, state_warpgroups, CHUNK, WIDTH)
-    copies = len(jax.tree.leaves(arrays.solved)) + state_warpgroups
-    state = idioms.tiles((state_warpgroups, WIDTH, arrays.solved.q_read.shape[-1]), arrays.values.dtype)
+    packing = None if arrays.packing is None else idioms.vectors(depth, len(ChunkMask))
+    copies = len(jax.tree.leaves((arrays.solved, arrays.packing))) + state_warpgroups
+    state = idioms.tiles((state_warpgroups, WIDTH, arrays.key_dim), arrays.values.dtype)
     return _Buffers(
-        ring_of(Stage(jax.tree.map(slots_for, arrays.solved), values), copies=copies, consumers=state_warpgroups),
+        ring_of(
+            Stage(jax.tree.map(slots_for, arrays.solved), values, packing), copies=copies, consumers=state_warpgroups
+        ),
         v_new=None if results.v_new is None else tma.buffer_for(arrays.values, state_warpgroups, CHUNK, WIDTH),
         state=None if results.states is None else state,
     )
 
 
-def run(
+def launch_scan(
     scan: Scan,
     shape: Shape,
     arrays: Stage,
-    limits: jax.Array | None,
-    initial: jax.Array | None,
+    schedule: Schedule | None,
     wanted: ScanResults,
+    role: Callable[[Job, Advance, Inputs, tuple[ScanResults, Outputs]], None],
+    inputs: Inputs,
+    outputs: Outputs,
     backend: Backend,
-) -> ScanResults:
-    """Scans each range of chunks in `limits`, or else each whole row, from its state in `initial`. None is zeros."""
+) -> tuple[ScanResults, Outputs]:
+    """Runs a scan over the jobs of a schedule, or else over equal parts of each row.
+
+    Each state warpgroup runs `role`, which gets an initial state, calls `Advance` on it, and stores what it needs.
+    `inputs` and `outputs` are for its own use.
+    """
     state_warpgroups = pipeline.count_state_warpgroups(shape, backend.device.cores)
 
-    def kernel(inputs: tuple[Stage, Ref, Ref], results: ScanResults, buffers: _Buffers) -> None:
-        arrays, limits, initial = inputs
-        job = Job(shape, state_warpgroups, limits, chunks=arrays.solved.scores.shape[2], reverse=scan.reverse)
+    def kernel(
+        given: tuple[Stage, Schedule | None, Inputs], outputs: tuple[ScanResults, Outputs], buffers: _Buffers
+    ) -> None:
+        (arrays, schedule, inputs), (results, _) = given, outputs
+        job = Job(shape, state_warpgroups, schedule, chunks=arrays.solved.k_write.shape[2], reverse=scan.reverse)
         pipeline.run_roles(
             job,
-            state=lambda: _state_warpgroup(scan, job, initial, results, buffers),
+            state=lambda: role(job, functools.partial(_advance, scan, job, results, buffers), inputs, outputs),
             score=None,
             producer=lambda: _producer(job, arrays, results, buffers.ring),
         )
 
-    buffers = next(filter(fits, (_buffers(arrays, wanted, state_warpgroups, depth) for depth in pipeline.DEPTHS)))
+    sizes = arrays._replace(values=pipeline.for_buffers(arrays.values, schedule, backend))
+    buffers = next(filter(fits, (_buffers(sizes, wanted, state_warpgroups, depth) for depth in pipeline.DEPTHS)))
     blocks = shape.slices // state_warpgroups
-    return launch(kernel, scan.name, (arrays, limits, initial), wanted, buffers, blocks, state_warpgroups + 1, backend)
+    given = arrays, schedule, inputs
+    return launch_in_place(kernel, scan.name, given, (wanted, outputs), buffers, blocks, state_warpgroups + 1, backend)
+
+
+def scan_from(
+    scan: Scan,
+    shape: Shape,
+    arrays: Stage,
+    schedule: Schedule | None,
+    wanted: ScanResults,
+    ends: pipeline.Ends,
+    backend: Backend,
+    tokens: single_token.Tokens | None = None,
+) -> tuple[ScanResults, jax.Array | None]:
+    """Runs each span from its initial state. `tokens` are for a schedule whose single tokens have no chunk."""
+
+    def role(
+        job: Job, advance: Advance, inputs: tuple[Ref, single_token.Tokens | None], outputs: tuple[ScanResults, Ref]
+    ) -> None:
+        (initial, tokens), (results, final) = inputs, outputs
+        state = pipeline.initial_state(job, final if ends.is_in_place else initial, arrays.key_dim)
+        pipeline.store_final_state(job, final, advance(single_token.step(job, tokens, results.tiles, state)))
+
+    return launch_scan(scan, shape, arrays, schedule, wanted, role, (ends.initial, tokens), ends.final, backend)

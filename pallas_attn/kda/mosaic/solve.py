@@ -44,6 +44,7 @@ A branch inside the first loop would make that loop spill registers, and so slow
 
 import enum
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -57,10 +58,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.chunked.decay import FLOOR
 from pallas_attn.chunked.mosaic import inverse
 from pallas_attn.chunked.mosaic.decay import ChunkMask
-from pallas_attn.chunked.mosaic.pipeline import Worker
+from pallas_attn.chunked.mosaic.pipeline import Worker, for_buffers
+from pallas_attn.chunked.mosaic.schedule import Chunk, Gates, Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
-from pallas_attn.core.arrays import LOG2_E
+from pallas_attn.core.arrays import LOG2_E, ceil_div, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, spread, transposed, triangle
@@ -105,9 +107,10 @@ class SolveInputs(NamedTuple):
 
     q: Ref
     k: Ref
-    g: Ref  # [batch, time, heads, K], with time and K padded to multiples of 64, and not yet floored
-    beta: Ref  # [batch, padded time, heads]; None for GLA
-    packing: Ref  # from `packing_of`; None without segment ids
+    g: Ref  # [batch, time, heads, K], not yet floored. At padding it may be anything, and so may beta.
+    beta: Ref  # [batch, time, heads]; None for GLA
+    packing: Ref  # None if nothing is packed
+    schedule: Schedule | None
 
 
 class _Buffers(NamedTuple):
@@ -161,31 +164,23 @@ def _load_rows(tokens: Ref, per_token: Ref, norm: PerToken, *, l2norm: bool, is_
 class _Gates(NamedTuple):
     """A chunk's gates and its rows of `ChunkMask`, in registers. They are loaded without TMA."""
 
-    g: jax.Array
-    beta: jax.Array | None
-    real: jax.Array | None
-    first: jax.Array | None
+    values: Gates
+    first: jax.Array | None  # None unless a document may begin within a chunk
+
+    def masked(self) -> tuple[jax.Array, jax.Array | None]:
+        """g and beta, which are 0 at padding. Where a document begins, g is at the floor."""
+        g, beta = self.values.without_padding()
+        if self.first is None:
+            return g, beta
+        token, _ = idioms.indices(g.shape[1])
+        return jnp.where(spread(self.first, g.shape[1]) == token.astype(jnp.float32), FLOOR, g), beta
 
 
-def _load_gates(arrays: SolveInputs, heads: int, row: jax.Array, chunk: jax.Array, head: jax.Array) -> _Gates:
-    g_head = lax.div(head, heads // arrays.g.shape[2])
-    g = plgpu.load(arrays.g.at[row, block(chunk), g_head], layout=idioms.TILE, optimized=False)
-    beta = None if arrays.beta is None else load_vector(arrays.beta.at[row, block(chunk), head])
-    if arrays.packing is None:
-        return _Gates(g, beta, None, None)
-    packing = arrays.packing.at[row, chunk]
-    return _Gates(g, beta, load_vector(packing.at[ChunkMask.REAL]), load_vector(packing.at[ChunkMask.FIRST]))
-
-
-def _masked_gates(gates: _Gates) -> jax.Array:
-    """The gates, but at the floor where a document begins, and 0 at padding."""
-    columns = gates.g.shape[1]
-    g = gates.g
-    if gates.real is None or gates.first is None:
-        return g
-    token, _ = idioms.indices(columns)
-    g = jnp.where(spread(gates.first, columns) == token.astype(jnp.float32), FLOOR, g)
-    return jnp.where(spread(gates.real, columns) > 0, g, 0.0)
+def _load_gates(arrays: SolveInputs, heads: int, chunk: Chunk, head: jax.Array, backend: Backend) -> _Gates:
+    gates = Gates.load(chunk, lax.div(head, heads // arrays.g.shape[2]), arrays.g, arrays.beta, arrays.packing, backend)
+    if arrays.packing is None or arrays.schedule is not None:
+        return _Gates(gates, None)
+    return _Gates(gates, load_vector(arrays.packing.at[chunk.row, chunk.number, ChunkMask.FIRST]))
 
 
 def _dithered_gates(g: jax.Array) -> jax.Array:
@@ -209,10 +204,11 @@ def _largest_in_rows(gates: jax.Array) -> jax.Array:
 
 def _store_gates(gates: _Gates, buffers: _Buffers, *, dithers: bool = False) -> None:
     """Writes a chunk's gates to shared memory, and updates the largest gate seen in each row."""
-    g = _masked_gates(gates)
-    idioms.store_plain(buffers.per_token.at[PerToken.REAL], _ones() if gates.real is None else gates.real)
-    if gates.beta is not None:
-        idioms.store_plain(buffers.per_token.at[PerToken.BETA], gates.beta)
+    g, beta = gates.masked()
+    real = _ones() if gates.values.real is None else jnp.where(gates.values.real > 0, _ones(), 0.0)
+    idioms.store_plain(buffers.per_token.at[PerToken.REAL], real)
+    if beta is not None:
+        idioms.store_plain(buffers.per_token.at[PerToken.BETA], beta)
     scaled = g * (GATE_SCALE * LOG2_E)
     rounded = (_dithered_gates(scaled) if dithers else scaled).astype(jnp.float16)
     rounded = jnp.maximum(rounded, FLOOR * GATE_SCALE * LOG2_E)  # in float16, one instruction floors two gates
@@ -457,10 +453,16 @@ def _solve_up_to_scores(
 
 
 def _kernel(
-    scale: float, l2norm: bool, blocks: int, arrays: SolveInputs, results: Solved, all_buffers: _Buffers
+    scale: float,
+    l2norm: bool,
+    backend: Backend,
+    blocks: int,
+    arrays: SolveInputs,
+    results: Solved,
+    all_buffers: _Buffers,
 ) -> None:
     batch, heads, chunks = results.scores.shape[:3]
-    worker = Worker(batch, heads, chunks, blocks, _WARPGROUPS)
+    worker = Worker(batch, heads, chunks, blocks, _WARPGROUPS, arrays.schedule)
     own_buffers = functools.partial(idioms.select_buffers, all_buffers, lax.axis_index("warpgroup"))
     up_to_scores = functools.partial(
         _solve_up_to_scores, scale=scale, l2norm=l2norm, is_packed=arrays.packing is not None
@@ -469,17 +471,16 @@ def _kernel(
     def load_tokens(step: jax.Array, buffers: _Buffers) -> None:
         @pl.when(step < worker.steps)
         def _() -> None:
-            row, chunk, head = worker.place_of(step)
+            chunk, head = worker.place_of(step)
             for array, buffer in (arrays.q, buffers.q), (arrays.k, buffers.k):
-                shared_head = lax.div(head, heads // array.shape[2])
-                tma.Tile(array, row, chunk * CHUNK, shared_head).load(buffer, buffers.loaded)
+                chunk.tile(array, lax.div(head, heads // array.shape[2])).load(buffer, buffers.loaded)
 
     def load_gates(step: jax.Array) -> _Gates:
-        return _load_gates(arrays, heads, *worker.place_of(step))
+        return _load_gates(arrays, heads, *worker.place_of(step), backend)
 
     def results_of(step: jax.Array) -> Solved:
-        row, chunk, head = worker.place_of(step)
-        return jax.tree.map(lambda ref: ref.at[row, head, chunk], results, is_leaf=idioms.is_ref)
+        chunk, head = worker.place_of(step)
+        return jax.tree.map(lambda ref: ref.at[chunk.row, head, chunk.number], results, is_leaf=idioms.is_ref)
 
     def solve_chunk(step: jax.Array, gates: _Gates) -> _Gates:
         buffers = own_buffers()
@@ -522,9 +523,10 @@ def _kernel(
         plgpu.wait_smem_to_gmem(0)
 
 
-def _buffers(arrays: SolveInputs) -> _Buffers:
-    key_dim = arrays.g.shape[3]
-    tokens = tma.buffer_for(arrays.k, _WARPGROUPS, CHUNK, key_dim)
+def _buffers(arrays: SolveInputs, backend: Backend) -> _Buffers:
+    key_dim = round_up(arrays.g.shape[3], WIDTH)
+    k = for_buffers(arrays.k, arrays.schedule, backend)
+    tokens = tma.buffer_for(k, _WARPGROUPS, CHUNK, key_dim)
     in_float16 = idioms.tiles((_WARPGROUPS, CHUNK, key_dim), jnp.float16)
     return _Buffers(
         q=tokens,
@@ -536,7 +538,7 @@ def _buffers(arrays: SolveInputs) -> _Buffers:
         column_weights=idioms.vectors(_WARPGROUPS, 2),
         staging=idioms.tiles((_WARPGROUPS, 3, CHUNK, WIDTH), arrays.k.dtype),
         inverting=None if arrays.beta is None else inverse.buffers_for(_WARPGROUPS),
-        loaded=plgpu.Barrier(num_arrivals=2 * tma.arrivals(arrays.k, CHUNK, key_dim), num_barriers=_WARPGROUPS),
+        loaded=plgpu.Barrier(num_arrivals=2 * tma.arrivals(k, CHUNK, key_dim), num_barriers=_WARPGROUPS),
     )
 
 
@@ -545,7 +547,8 @@ def solve(
 ) -> Solved:
     """Solves every chunk of the call's `heads` heads. The gradient kernel needs the gates that `keeps_gates` saves."""
     batch, time, _, key_dim = arrays.g.shape
-    each_chunk = batch, heads, time // CHUNK
+    key_dim = round_up(key_dim, WIDTH)
+    each_chunk = batch, heads, ceil_div(time, CHUNK) if arrays.schedule is None else arrays.schedule.chunks
     tokens = jax.ShapeDtypeStruct((*each_chunk, CHUNK, key_dim), arrays.k.dtype)
     square = jax.ShapeDtypeStruct((*each_chunk, CHUNK, CHUNK), arrays.k.dtype)
     is_delta = arrays.beta is not None
@@ -559,6 +562,6 @@ def solve(
         per_token=jax.ShapeDtypeStruct((*each_chunk, len(PerToken), CHUNK), jnp.float32),
         gates=jax.ShapeDtypeStruct(tokens.shape, jnp.float16) if keeps_gates else None,
     )
-    blocks = min(backend.device.cores, batch * heads * (time // CHUNK))
-    kernel = functools.partial(_kernel, scale, l2norm, blocks)
-    return launch(kernel, "channels_solve", arrays, results, _buffers(arrays), blocks, _WARPGROUPS, backend)
+    blocks = min(backend.device.cores, math.prod(each_chunk))
+    kernel = functools.partial(_kernel, scale, l2norm, backend, blocks)
+    return launch(kernel, "channels_solve", arrays, results, _buffers(arrays, backend), blocks, _WARPGROUPS, backend)
