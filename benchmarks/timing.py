@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 
-CALLS = 10
 # Runs some work, and gives the name and the microseconds of all that it did on the GPU.
 Profiler = Callable[[Callable[[], object]], list[tuple[str, float]]]
 
@@ -35,27 +34,30 @@ def profile_torch(work: Callable[[], object]) -> list[tuple[str, float]]:
     return [(kernel.key, kernel.device_time_total / kernel.count) for kernel in kernels for _ in range(kernel.count)]
 
 
-def _wall_clock(call_and_wait: Callable[[int], object]) -> float:
+def _wall_clock(call_and_wait: Callable[[int], object], calls: int) -> float:
     start = time.perf_counter()
-    call_and_wait(2 * CALLS)
-    return (time.perf_counter() - start) / (2 * CALLS) * 1e6
+    call_and_wait(calls)
+    return (time.perf_counter() - start) / calls * 1e6
 
 
-def measure(call_and_wait: Callable[[int], object], profiler: Profiler, rounds: int = 1) -> dict[str, Any]:
+def measure(
+    call_and_wait: Callable[[int], object], profiler: Profiler, rounds: int = 1, calls: int = 10
+) -> dict[str, Any]:
     """Microseconds for one call: `time` summed over its `kernels`, and the `wall` clock of queued calls.
 
     The kernels' times are those of the median of `rounds` profiles.
     """
     call_and_wait(3)
-    wall = min(_wall_clock(call_and_wait) for _ in range(2))  # the first may still grow the pool of memory
+    # The first round may still grow the pool of memory.
+    wall = min(_wall_clock(call_and_wait, 2 * calls) for _ in range(2))
 
-    profiles = [profiler(lambda: call_and_wait(CALLS)) for _ in range(rounds)]
+    profiles = [profiler(lambda: call_and_wait(calls)) for _ in range(rounds)]
     events = sorted(profiles, key=lambda events: sum(microseconds for _, microseconds in events))[rounds // 2]
     kernels: dict[str, float] = collections.defaultdict(float)
     for name, microseconds in events:
-        kernels[name[:60]] += microseconds / CALLS
+        kernels[name[:60]] += microseconds / calls
     if not kernels:
         raise RuntimeError("The profiler saw no GPU activity: is CUPTI installed, and no other profiler running?")
     shares = {name: round(share, 1) for name, share in sorted(kernels.items(), key=lambda item: -item[1])}
     total = round(sum(kernels.values()), 1)
-    return {"time": total, "wall": round(wall, 1), "kernels": shares, "launches": len(events) / CALLS}
+    return {"time": total, "wall": round(wall, 1), "kernels": shares, "launches": len(events) / calls}

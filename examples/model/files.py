@@ -1,26 +1,62 @@
 """Opens a model's files, in a folder or on the Hugging Face hub."""
 
+import copy
 import functools
 import json
 import os
 import pathlib
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 from huggingface_hub import hf_hub_download, is_offline_mode
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    StrictDataclassError,
+)
 from safetensors import SafetensorError, safe_open
 
-# Each pattern maps stored names to those of transformers' causal language models. The text model's weights may have no
-# prefix, if it was saved without its head, or a longer one, if it was saved inside a multimodal model. The last two
-# names are those of OLMo-Hybrid's files.
+from examples.model.families import FAMILIES, Family
+
+# Without torch, importing transformers announces that "models won't be available", which is untrue of ours.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+# Each pattern maps stored names to the one name that this model has for a weight. The text model's weights may have no
+# prefix, if it was saved without its head, or a longer one, if it was saved inside a multimodal model.
 _RENAMED = {
     r"^((model|language_model)\.)*(?=(embed_tokens|layers|norm)\.)": "model.",
     r"^((model|language_model)\.)*(?=lm_head\.)": "",
+    # OLMo-Hybrid
     r"\.attention_layer_norm\.": ".input_layernorm.",
     r"\.feedforward_layer_norm\.": ".post_attention_layernorm.",
+    # Mixtral, Kimi Linear and Qwen
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w2\.": ".down_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.shared_expert\.": ".shared_experts.",
+    # Granite 4
+    r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",
+    r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
+    r"\.shared_mlp\.input_linear\.": ".mlp.shared_experts.gate_up_proj.",
+    r"\.shared_mlp\.output_linear\.": ".mlp.shared_experts.down_proj.",
 }
+
+
+class StoredWeight(NamedTuple):
+    shard: str  # the name of its file
+    name: str  # as that file has it
+    file: Any  # safetensors' handle
+
+    def read(self) -> np.ndarray:
+        dtype = self.file.get_slice(self.name).get_dtype()
+        if dtype.startswith("F8"):  # NumPy has no name for these.
+            raise TypeError(f"{self.name} is quantised to {dtype}; take a model that is not")
+        return self.file.get_tensor(self.name)
 
 
 class Files:
@@ -29,6 +65,7 @@ class Files:
     def __init__(self, model: str) -> None:
         self.model = model
         self._hub_is_unreachable = False
+        self._read: set[str] = set()
 
     def find(self, name: str) -> pathlib.Path | None:
         if pathlib.Path(self.model).is_dir():
@@ -74,24 +111,39 @@ class Files:
             raise ValueError(f"config's text_config must be a JSON object, got {text!r}")
         shared = "model_type", "tie_word_embeddings", "quantization_config", "eos_token_id"
         config = text | {name: whole[name] for name in shared if whole.get(name) and not text.get(name)}
-        return config | {"model_type": "qwen3_5_text"} if config.get("model_type") == "qwen3_5" else config
+        text_type = f"{config.get('model_type')}_text"
+        return config | {"model_type": text_type} if text_type in FAMILIES else config
+
+    @property
+    def family(self) -> Family:
+        model_type = self.config.get("model_type")
+        if not isinstance(model_type, str) or model_type not in FAMILIES:
+            raise ValueError(f"model_type must be one of {', '.join(FAMILIES)}, got {model_type!r}")
+        return FAMILIES[model_type]
+
+    @functools.cached_property
+    def settings(self) -> Any:
+        """The config as transformers reads it: checked, with the family's defaults and with old keys renamed."""
+        from transformers import AutoConfig
+
+        _ = self.family
+        if self.config.get("quantization_config"):
+            raise ValueError(f"{self.model} is quantised, as its quantization_config says; take one that is not")
+        try:
+            return AutoConfig.for_model(**copy.deepcopy(self.config) | {"name_or_path": self.model})
+        except (StrictDataclassError, KeyError) as error:
+            raise ValueError(f"{self.path('config.json')} is not valid: {error}") from error
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         """transformers' tokenizer, with the chat template. It pads or truncates only in a call that asks for it."""
-        # Without torch, importing transformers announces that "models won't be available", which is untrue of ours.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoTokenizer
 
         self.path("tokenizer.json")  # Without this file, transformers may build a tokenizer with no vocabulary.
         for name in "tokenizer.json", "tokenizer_config.json":
             if self.find(name):
                 self.json(name)  # transformers does not say which file has a syntax error.
-        # transformers needs the config only to choose the tokenizer's class. The rest of it is checked by `from_hf`.
-        config = AutoConfig.for_model(
-            self.config["model_type"], tokenizer_class=self.config.get("tokenizer_class"), name_or_path=self.model
-        )
-        return AutoTokenizer.from_pretrained(self.model, config=config, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(self.model, config=self.settings, trust_remote_code=False)
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
@@ -113,33 +165,47 @@ class Files:
         return sorted(set(weight_map.values()))
 
     @functools.cached_property
-    def _weights(self) -> dict[str, tuple[Any, str]]:
-        """For each weight, the open file that holds it and its name there."""
-        weights: dict[str, tuple[Any, str]] = {}
-        for path in map(self.path, self._shards()):
+    def stored(self) -> dict[str, StoredWeight]:
+        """Every weight of the files, by this model's name for it."""
+        weights: dict[str, StoredWeight] = {}
+        for shard in self._shards():
+            path = self.path(shard)
             try:
-                file = safe_open(path, framework="flax")
+                file = safe_open(path, framework="numpy")
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged, cut short or only a Git LFS pointer: {error}") from error
             for stored_name in file.keys():  # noqa: SIM118 (it is no dictionary)
                 name = stored_name
                 for pattern, replacement in _RENAMED.items():
                     name = re.sub(pattern, replacement, name)
-                if name in weights and weights[name][1] != stored_name:
-                    raise ValueError(f"{self.model} has one weight as both {weights[name][1]} and {stored_name}")
-                weights[name] = file, stored_name
+                if name in weights and weights[name].name != stored_name:
+                    raise ValueError(f"{self.model} has one weight as both {weights[name].name} and {stored_name}")
+                weights[name] = StoredWeight(shard, stored_name, file)
         return weights
 
-    def has_weight(self, name: str) -> bool:
-        return name in self._weights
+    def has(self, name: str) -> bool:
+        return name in self.stored
 
-    def weight(self, name: str) -> jax.Array:
-        if name not in self._weights:
+    def weight(self, name: str, *shape: int | None) -> np.ndarray:
+        """If a shape is given, the weight must have it. None stands for any size."""
+        if name not in self.stored:
             raise ValueError(f"{self.model} lacks the weight {name}")
-        file, stored_name = self._weights[name]
-        return file.get_tensor(stored_name)
+        array = self.stored[name].read()
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(f"{name} is quantised to {array.dtype}; take a model that is not")
+        sizes = zip(shape, array.shape, strict=False)
+        if shape and (len(shape) != array.ndim or any(wanted not in (None, found) for wanted, found in sizes)):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ValueError(f"{name} must have shape [{wanted}] for this config, got {list(array.shape)}")
+        self._read.add(name)
+        return array
 
-    def module(self, name: str) -> dict[str, jax.Array]:
+    def module(self, name: str) -> dict[str, np.ndarray]:
         """One module's weights, by their names within it."""
         prefix = f"{name}."
-        return {full.removeprefix(prefix): self.weight(full) for full in self._weights if full.startswith(prefix)}
+        return {full.removeprefix(prefix): self.weight(full) for full in self.stored if full.startswith(prefix)}
+
+    def check_all_read(self, module: str) -> None:
+        """A weight that the model has no use for means that it would compute something else than transformers does."""
+        if unread := [name for name in self.stored if name.startswith(f"{module}.") and name not in self._read]:
+            raise ValueError(f"{self.model} has weights that this model cannot place: {', '.join(unread[:5])}")
