@@ -1,25 +1,22 @@
 """Times cases on this GPU beside the peers that are installed, and writes JSON and a chart.
 
-A batch of cases compiles side by side, each in processes of its own. Then they take turns on the GPU: each
-result is checked against the reference, and then timed. With no case named, it runs each on its usual contenders.
+Cases compile side by side, each in processes of its own, and take turns on the GPU. Each result is checked against the
+reference, and then timed. If OUT.json exists, the new figures are merged into it.
 """
 
 import argparse
-import contextlib
-import importlib.metadata
-import json
 import os
 import pathlib
 import sys
-from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import report, workers
-from benchmarks.cases import CASES, Case
+from benchmarks import report, stand_in, workers
+from benchmarks.cases import CASES
 from benchmarks.peers import PEERS
+from benchmarks.record import Record
 
 # A full run times the default on every case, and these beside it.
 _IN_A_FULL_RUN = {
@@ -37,47 +34,53 @@ _IN_A_FULL_RUN = {
 }
 
 
-def _plan(labels: list[str], contenders: list[str] | None, peers: list[str]) -> dict[str, tuple[Case, list[str]]]:
-    if labels or contenders:
-        return {label: (CASES[label], contenders or ["default", "triton", "xla", *peers]) for label in labels or CASES}
-    shown = {name: _IN_A_FULL_RUN[name].split() for name in _IN_A_FULL_RUN if name in (*workers.OURS, *peers)}
-    return {label: (case, ["default", *(x for x in shown if label in shown[x])]) for label, case in CASES.items()}
-
-
-def _versions() -> dict[str, str]:
-    versions = {}
-    for name in "jax", "torch", "triton", "jax-triton", *(peer.distribution for peer in PEERS.values()):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+def _usual_contenders(label: str, libraries: list[str]) -> list[str]:
+    usual = [name for name, labels in _IN_A_FULL_RUN.items() if label in labels.split()]
+    return ["default", *(name for name in usual if stand_in.split(name)[0] in libraries)]
 
 
 def main() -> int:
-    installed = [name for name, peer in PEERS.items() if peer.is_installed]
+    libraries = [*workers.OURS, *(name for name, peer in PEERS.items() if peer.is_installed)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=" ".join(CASES))
-    parser.add_argument("--contenders", nargs="+", choices=[*workers.OURS, *installed])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"all by default: {' '.join(CASES)}")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        metavar="NAME",
+        choices=[*libraries, *(f"{name}@{card}" for name in libraries for card in stand_in.CARDS)],
+        help=f"those of the manual by default: {' '.join(libraries)}. NAME@80 runs with sm_80's instructions and configs",
+    )
     parser.add_argument(
         "--out",
         type=pathlib.Path,
         default=pathlib.Path("benchmark"),
         help="writes OUT.json, OUT.png and OUT-lengths.png",
     )
+    parser.add_argument("--resume", action="store_true", help="skips what OUT.json holds from the same code")
     arguments = parser.parse_args()
     if unknown := [label for label in arguments.cases if label not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}; choose from {' '.join(CASES)}")
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmark needs a GPU, and JAX runs on {jax.default_backend()} here")
+    try:
+        record = Record(pathlib.Path(f"{arguments.out}.json"), jax.devices()[0].device_kind)
+    except ValueError as error:
+        parser.error(f"{error}; choose another --out")
 
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    results: dict[str, Any] = {"card": jax.devices()[0].device_kind, "versions": _versions(), "unit": "microseconds"}
-    results["cases"] = {}
-    for cases in workers.run(_plan(arguments.cases, arguments.contenders, installed)):  # a run cut short keeps its part
-        results["cases"] = cases
-        pathlib.Path(f"{arguments.out}.json").write_text(json.dumps(results, indent=1) + "\n")
+    labels, jobs, has_failed = arguments.cases or list(CASES), [], False
+    for label in labels:
+        names = arguments.contenders or _usual_contenders(label, libraries)
+        names = [name for name in names if not (arguments.resume and record.is_current(label, CASES[label], name))]
+        jobs += workers.jobs(label, CASES[label], names)
+    for job, figures in workers.run(jobs):
+        record.add(job.label, job.case, figures)
+        has_failed |= any("failed" in one for one in figures.values())
+
+    cases = record.results["cases"]
+    results = record.results | {"cases": {label: cases[label] for label in labels if label in cases}}
     print(f"{results['card']}, microseconds, forward / forward + backward\n\n{report.table(results)}")
     report.save_charts(results, arguments.out)
-    return any("failed" in figures for case in results["cases"].values() for figures in case["contenders"].values())
+    return has_failed
 
 
 if __name__ == "__main__":

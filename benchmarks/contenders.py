@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import timing
+from benchmarks import timing, turns
 from benchmarks.cases.base import Arrays, Case, Draw
 from benchmarks.cases.softmax import Softmax
 from benchmarks.peers import PEERS
@@ -25,12 +25,20 @@ def _training(call: Callable[..., Any], inputs: Arrays, layout: Arrays, cotangen
 
 
 PASSES = {"forward": _forward, "training": _training}
+_NO_AUTOTUNER: jax.stages.CompilerOptions = {"xla_gpu_autotune_level": 0}
+
+
+def _compile_timed(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """XLA's autotuner is slow when many processes run it at once, so it is kept for matrix products that are timed."""
+    if "dot_general" not in lowered.as_text():
+        return lowered.compile(_NO_AUTOTUNER)
+    with turns.sharing_the_gpu():
+        return lowered.compile()
 
 
 def _compile(function: Callable[..., Any], *shapes: Any, is_timed: bool = False) -> Any:
-    """XLA's autotuner is slow when many processes run it at once, so it is kept for matrix products that are timed."""
     lowered = jax.jit(function).lower(*shapes)
-    return lowered.compile(None if is_timed and "dot_general" in lowered.as_text() else {"xla_gpu_autotune_level": 0})
+    return _compile_timed(lowered) if is_timed else lowered.compile(_NO_AUTOTUNER)
 
 
 def _widened(array: jax.Array) -> jax.Array:
@@ -102,7 +110,7 @@ class InPlace(InJax):
         start = time.perf_counter()
         step = jax.jit(lambda state, rest, layout: call(rest | {self.name: state}, **layout), donate_argnums=0)
         inputs, layout, _ = problem.shapes
-        self.step = step.lower(inputs[self.name], inputs, layout).compile()
+        self.step = _compile_timed(step.lower(inputs[self.name], inputs, layout))
         self.seconds = {"forward": time.perf_counter() - start}
 
     def run(self, which: str, calls: int) -> Any:
@@ -117,16 +125,16 @@ class InPlace(InJax):
 
 
 class InTorch:
-    def __init__(self, problem: Problem, call: Callable[..., Any]) -> None:
+    def __init__(self, problem: Problem, call: Callable[..., Any], passes: list[str]) -> None:
         import torch
 
         self.problem, self.call, self.seconds = problem, call, {}
         # A first call compiles and tunes. Its small random inputs keep every recurrence finite.
         self.tensors = jax.tree.map(
-            lambda x: torch.rand(x.shape, dtype=getattr(torch, x.dtype.name), device="cuda").mul_(-0.01),
+            lambda x: torch.rand(x.shape, device="cuda").mul_(-0.01).to(getattr(torch, x.dtype.name)),
             problem.shapes[::2],
         )
-        for which in problem.passes:
+        for which in passes:
             start = time.perf_counter()
             self.run(which, 1)
             self.seconds[which] = time.perf_counter() - start
@@ -157,8 +165,12 @@ class InTorch:
 
 def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
-        call = PEERS[name].load(problem.case)
-        return InTorch(problem, call) if PEERS[name].is_torch else InJax(problem, lambda inputs, **_: call(**inputs))
+        peer = PEERS[name]
+        if peer.is_torch:
+            with turns.sharing_the_gpu():
+                return InTorch(problem, peer.load(problem.case), problem.passes if peer.trains else ["forward"])
+        call = peer.load(problem.case)
+        return InJax(problem, lambda inputs, **layout: call(**inputs, **{key: layout[key] for key in peer.reads & {*layout}}))
     kind = InJax if problem.case.donates is None else InPlace
     return kind(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 
@@ -167,7 +179,7 @@ def measure(contender: InJax | InTorch) -> dict[str, Any]:
     figures, profiler = {}, timing.profile_torch if isinstance(contender, InTorch) else timing.profile_jax
     case = contender.problem.case
     rounds = 3 if isinstance(case, Softmax) and case.trains else 1  # at the power limit, the GPU's clock wanders
-    for which in contender.problem.passes:
+    for which in contender.seconds:
         error = contender.problem.check(which, contender.results(which))
         figures[which] = timing.measure(functools.partial(contender.run, which), profiler, rounds)
         figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}

@@ -30,6 +30,8 @@ class Peer:
     takes: Callable[[Case], bool]
     load: Callable[[Case], Callable[..., Any]]
     is_torch: bool = True
+    trains: bool = True
+    reads: frozenset[str] = frozenset()  # the arrays of a case's layout that a peer in JAX gets as arguments
 
     @property
     def is_installed(self) -> bool:

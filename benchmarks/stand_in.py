@@ -19,6 +19,12 @@ CARDS = 80, 86, 89, 120  # the compute capabilities whose tensor cores take mma.
 _HOPPER = 90
 
 
+def split(name: str) -> tuple[str, int | None]:
+    """A contender's library and the card that it stands in for: the name "triton@80" gives "triton" and 80."""
+    library, _, card = name.partition("@")
+    return library, int(card) if card else None
+
+
 def stand_in_for(capability: int) -> None:
     """Changes the whole process, and must come before its first kernel is traced."""
     os.environ["DISABLE_MMA_V3"] = "1"

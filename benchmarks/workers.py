@@ -1,21 +1,41 @@
 """Runs each case in processes of its own: one for all that is JAX, and one for each peer in torch."""
 
+import collections
 import contextlib
 import multiprocessing
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
 
 import tqdm
 
-from benchmarks import contenders
+from benchmarks import contenders, stand_in, turns
 from benchmarks.cases import Case
 from benchmarks.peers import PEERS, start_tuning
 
 OURS = "default", "mosaic", "triton", "jax_triton", "xla"
+
+
+class Job(NamedTuple):
+    """The contenders that one process times on one case."""
+
+    label: str
+    case: Case
+    names: list[str]
+
+
+def jobs(label: str, case: Case, names: list[str]) -> list[Job]:
+    """Leaves out the peers that do not take the case. Standing in for a card changes a whole process."""
+    groups = collections.defaultdict(list)
+    for name in names:
+        library, card = stand_in.split(name)
+        if library in OURS or PEERS[library].takes(case):
+            groups[card, library if library in PEERS and PEERS[library].is_torch else "jax"].append(name)
+    return [Job(label, case, group) for group in groups.values()]
 
 
 @contextlib.contextmanager
@@ -27,60 +47,42 @@ def _recording_failure(figures: dict[str, Any], label: str, name: str) -> Iterat
         figures[name] = {"failed": f"{type(error).__name__}: {error}"[:300]}
 
 
-def _work(label: str, case: Case, names: list[str], parent: Connection) -> None:
-    problem, ready = contenders.Problem(case), {}
+def _work(job: Job) -> dict[str, Any]:
+    if card := stand_in.split(job.names[0])[1]:
+        stand_in.stand_in_for(card)
     figures: dict[str, Any] = {}
-    for name in names:
-        with _recording_failure(figures, label, name):
-            ready[name] = contenders.prepare(problem, name)
-    parent.send("compiled")
-    parent.recv()
-    start_tuning()
-    for name, contender in ready.items():
-        with _recording_failure(figures, label, name):
-            figures[name] = contenders.measure(contender)
-    parent.send(figures)
+    ready = {}
+    problem = contenders.Problem(job.case)
+    for name in job.names:
+        with _recording_failure(figures, job.label, name):
+            ready[name] = contenders.prepare(problem, stand_in.split(name)[0])
+    with turns.alone_on_the_gpu():
+        start_tuning()
+        for name, contender in ready.items():
+            with _recording_failure(figures, job.label, name):
+                figures[name] = contenders.measure(contender)
+    return figures
 
 
-def run(plan: dict[str, tuple[Case, list[str]]]) -> Iterator[dict[str, Any]]:
-    """Times each label's case on its contenders, and yields all figures so far after each process.
-
-    Cases go in batches: with three processes for each core, compiling took ten times as long as alone.
-    """
-    batches: list[list[tuple[str, list[str]]]] = [[]]
-    for label, (case, names) in plan.items():
-        names = [name for name in names if name in OURS or PEERS[name].takes(case)]
-        in_jax = [name for name in names if name in OURS or not PEERS[name].is_torch]
-        jobs = [(label, group) for group in [in_jax, *([name] for name in names if name not in in_jax)] if group]
-        if batches[-1] and len(batches[-1]) + len(jobs) > (os.cpu_count() or 1):
-            batches.append([])
-        batches[-1] += jobs
-    cases: dict[str, Any] = {
-        label: {"shape": case.describe(), "floor": case.floors(), "contenders": {}} for label, (case, _) in plan.items()
-    }
-    for batch in batches:
-        for label, figures in _side_by_side([(label, plan[label][0], group) for label, group in batch]):
-            cases[label]["contenders"] |= figures
-            yield cases
-
-
-def _side_by_side(jobs: list[tuple[str, Case, list[str]]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    context, workers = multiprocessing.get_context("spawn"), []
-    for label, case, group in jobs:
-        pipe, other_end = context.Pipe()
-        process = context.Process(target=_work, args=(label, case, group, other_end), daemon=True)
-        process.start()
-        other_end.close()
-        workers.append((label, group, pipe, process))
-    for *_, pipe, _ in tqdm.tqdm(workers, "compiling"):
-        with contextlib.suppress(EOFError):  # a dead worker is reported below
-            pipe.recv()
-    for label, group, pipe, process in tqdm.tqdm(workers, "checking and timing"):
+def _in_a_process(job: Job) -> dict[str, Any]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with ProcessPoolExecutor(1, context) as process:
         try:
-            pipe.send("go")
-            figures = pipe.recv()
-        except (EOFError, ConnectionError):
-            figures = {name: {"failed": "its process died"} for name in group}
-        process.kill()  # frees its memory for the next
-        process.join()
-        yield label, figures
+            return process.submit(_work, job).result()
+        except BrokenProcessPool:
+            return {name: {"failed": "its process died"} for name in job.names}
+        except Exception as error:
+            traceback.print_exception(error)
+            return {name: {"failed": f"its reference failed: {error}"[:300]} for name in job.names}
+
+
+def run(all_jobs: list[Job]) -> Iterator[tuple[Job, dict[str, Any]]]:
+    """Yields each job with its contenders' figures, as soon as it has them."""
+    threads = ThreadPoolExecutor(os.cpu_count())
+    started = {threads.submit(_in_a_process, job): job for job in all_jobs}
+    try:
+        for finished in tqdm.tqdm(as_completed(started), "compiling, checking and timing", len(started)):
+            yield started[finished], finished.result()
+    finally:
+        threads.shutdown(cancel_futures=True)
