@@ -71,9 +71,9 @@ class Block(nnx.Module):
         segment_ids: Tokens | None,
         cache: Cache | None,
         sequence_axis: str | tuple[str, ...] | None,
-        slots: jax.Array | None = None,
+        **rows: jax.Array | None,
     ) -> tuple[jax.Array, Cache | None]:
-        mixed = self.mixer(self.first_norm(x), segment_ids, cache=cache, slots=slots, sequence_axis=sequence_axis)
+        mixed = self.mixer(self.first_norm(x), segment_ids, cache=cache, sequence_axis=sequence_axis, **rows)
         if cache is not None:
             mixed, cache = mixed
         return self._after_mixing(x, mixed), cache
@@ -118,11 +118,12 @@ class Hybrid(nnx.Module):
         cache: Sequence[Cache | None] | None = None,
         sequence_axis: str | tuple[str, ...] | None = None,
         slots: jax.Array | None = None,
+        cu_seqlens: jax.Array | None = None,
     ) -> tuple[jax.Array, list[Cache | None]]:
         x = self.embed(jnp.asarray(tokens), out_sharding=split_like(tokens))
         next_cache = []
         for block, own in zip(self.blocks, cache or [None] * len(self.blocks), strict=True):
-            x, own = block(x, segment_ids, own, sequence_axis, slots)
+            x, own = block(x, segment_ids, own, sequence_axis, slots=slots, cu_seqlens=cu_seqlens)
             next_cache.append(own)
         return self.head(self.norm(x)), next_cache
 

@@ -1,7 +1,8 @@
 """Serves the small hybrid model with continuous batching, a shared prefix, paged keys and speculation.
 
-Each step admits the requests that there is room for, prefills one chunk of one prompt, and then verifies a draft for
-every request that is decoding. The tokens are those of plain greedy decoding.
+Each step admits the requests that there is room for, and calls the model once. While any prompt is unread, that call is
+a ragged batch of prompts and of the other requests' next tokens. Otherwise it verifies a draft for every request. The
+tokens are those of plain greedy decoding.
 """
 
 import argparse
@@ -9,7 +10,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +20,9 @@ from flax import nnx
 
 from examples import hybrid
 from examples.hybrid import Hybrid
+from pallas_attn.flax import OutOfPagesError, PageAllocator
 
-CHUNK = 8  # tokens of a prompt for each step
+STEP_TOKENS = 8  # in a ragged batch, of which each decoding request takes one and the prompts share the rest
 PAGE_SIZE = 8
 CAPACITY = 64  # tokens of one request, with the prefix
 
@@ -45,10 +46,15 @@ class Event(NamedTuple):
 @dataclasses.dataclass
 class _Running:
     number: int
-    unread: list[int]  # of the prompt
-    text: list[int]  # the prefix, the prompt and the new tokens. The last new one is not in the pool yet.
+    text: list[int]  # the prefix, the prompt and the new tokens
+    read: int  # how many of those are in the pool
     start: int  # of the new tokens in `text`
     stop: int
+
+    @property
+    def unread(self) -> list[int]:
+        """The rest of the prompt, or else the last new token."""
+        return self.text[self.read :]
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -57,14 +63,12 @@ def _fork(model: Hybrid, pool: Pool, sources: jax.Array, targets: jax.Array) -> 
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-def _prefill(
-    model: Hybrid, pool: Pool, tokens: jax.Array, count: jax.Array, slots: jax.Array
+def _step(
+    model: Hybrid, pool: Pool, tokens: jax.Array, cu_seqlens: jax.Array, slots: jax.Array
 ) -> tuple[jax.Array, Pool]:
-    """The greedy token after the chunk's first `count`. The rest are padding, so that all chunks have one shape."""
-    # The slot identifies the request. An id of its own would start a new document, and so drop the forked prefix.
-    segment_ids = (jnp.arange(CHUNK) < count).astype(jnp.int32)[None]
-    logits, pool = model(tokens, segment_ids, pool, slots=slots)
-    return logits[0, count - 1].argmax(), pool
+    """The greedy token after each sequence."""
+    logits, pool = model(tokens, cache=pool, slots=slots, cu_seqlens=cu_seqlens)
+    return logits[0, cu_seqlens[1:] - 1].argmax(-1), pool
 
 
 @functools.partial(jax.jit, donate_argnums=1)
@@ -99,11 +103,10 @@ class Server:
         self._running: dict[int, _Running] = {}  # by slot
         attention = model.attention.mixer.init_paged_cache(rows + 1, CAPACITY, pages=pages, page_size=PAGE_SIZE)
         self._pool: Pool = [*(block.mixer.init_cache(rows + 1) for block in model.recurrent), attention]
-        self._table = np.array(attention.page_table)
-        if not self._give_pages(rows, len(prefix), shared=0):
-            raise ValueError(f"The prefix has {len(prefix)} tokens, which {pages} pages of {PAGE_SIZE} cannot hold")
-        for start in range(0, len(prefix), CHUNK):
-            self._read(rows, prefix[start : start + CHUNK])
+        self._pages = PageAllocator(attention)
+        self._pages.reserve(rows, 0, len(prefix))
+        for start in range(0, len(prefix), STEP_TOKENS):
+            self._read({rows: prefix[start : start + STEP_TOKENS]})
 
     def serve(self, requests: Sequence[Request]) -> list[list[int]]:
         """Each request's new tokens."""
@@ -118,68 +121,70 @@ class Server:
             if not self._running:
                 raise ValueError(f"Request {waiting[0][0]} needs more than the {self.pages} pages of the pool")
             before = {slot: len(running.text) for slot, running in self._running.items()}
-            self._prefill_one_chunk()
-            self._decode()
+            if self.guesses and all(running.read >= running.start for running in self._running.values()):
+                self._verify_guesses()
+            else:
+                self._read_unread()
             for slot, running in list(self._running.items()):
                 del running.text[running.stop :]
                 self.events.append(Event(step, slot, running.number, len(running.text) - before[slot]))
                 if len(running.text) == running.stop:
                     results[running.number] = running.text[running.start :]
                     del self._running[slot]
-                    self._table[slot] = -1  # A page is free once no row names it, so the prefix's pages stay taken.
+                    self._pages.release(slot)
             step += 1
         return results
 
-    def _give_pages(self, slot: int, tokens: int, shared: int) -> bool:
-        """The row shares the prefix's first `shared` pages. False if too few others are free."""
-        if tokens > CAPACITY:
-            raise ValueError(f"A row would need room for {tokens} tokens, and has a capacity of {CAPACITY}")
-        entries = math.ceil(tokens / PAGE_SIZE)
-        free = np.setdiff1d(np.arange(self.pages), self._table)
-        if len(free) < entries - shared:
-            return False
-        self._table[slot, :entries] = [*self._table[self.rows, :shared], *free[: entries - shared]]
-        self._pool[-1] = self._pool[-1]._replace(page_table=self._table.copy())
-        return True
-
     def _admit(self, number: int, request: Request) -> bool:
         slot = next((slot for slot in range(self.rows) if slot not in self._running), None)
-        text = self.prefix + request.prompt
-        stop = len(text) + request.new_tokens
-        # Only full pages can be shared, as each row will write to its last one. `fork` copies that page, and replaces
-        # all that the row's last request left behind, so the row needs no `reset`.
-        if slot is None or not self._give_pages(slot, stop + self.guesses, shared=len(self.prefix) // PAGE_SIZE):
+        if slot is None:
             return False
-        self._pool = _fork(self.model, self._pool, np.array([self.rows], np.int32), np.array([slot], np.int32))
-        self._running[slot] = _Running(number, unread=request.prompt, text=text, start=len(text), stop=stop)
+        text, read = self.prefix + request.prompt, len(self.prefix)
+        stop = len(text) + request.new_tokens
+        try:  # A request gets all its pages at once, so that none can starve halfway.
+            self._pages.fork(self.rows, slot, read)
+            self._pages.reserve(slot, read, stop + self.guesses - read)
+        except OutOfPagesError:
+            self._pages.release(slot)
+            return False
+        # The fork replaces all that the row's last request left behind, so the row needs no `reset`.
+        sources, targets = np.array([self.rows], np.int32), np.array([slot], np.int32)
+        self._pool = _fork(self.model, self._pages.attach(self._pool), sources, targets)
+        self._running[slot] = _Running(number, text, read, start=len(text), stop=stop)
         return True
 
-    def _read(self, slot: int, chunk: list[int]) -> int:
-        tokens = np.array([chunk + [0] * (CHUNK - len(chunk))], np.int32)
-        token, self._pool = _prefill(self.model, self._pool, tokens, len(chunk), np.array([slot], np.int32))
-        return int(token)
+    def _read(self, chunks: dict[int, list[int]]) -> list[int]:
+        """Runs each slot's chunk. The arrays have one shape whatever they hold, so one program serves all steps."""
+        idle = self.rows - len(chunks)
+        joined = list(itertools.chain(*chunks.values()))
+        tokens = np.array([joined + [0] * (STEP_TOKENS - len(joined))], np.int32)
+        cu_seqlens = np.cumsum([0, *map(len, chunks.values()), *[0] * idle], dtype=np.int32)
+        slots = np.array([*chunks, *[-1] * idle], np.int32)
+        greedy, self._pool = _step(self.model, self._pages.attach(self._pool), tokens, cu_seqlens, slots)
+        return greedy.tolist()[: len(chunks)]
 
-    def _prefill_one_chunk(self) -> None:
-        for slot, running in self._running.items():
-            if running.unread:
-                token = self._read(slot, running.unread[:CHUNK])
-                running.unread = running.unread[CHUNK:]
-                if not running.unread:
-                    running.text.append(token)
-                return
+    def _read_unread(self) -> None:
+        """The shortest go first, so that no decoding request waits for a prompt."""
+        chunks: dict[int, list[int]] = {}
+        for slot, running in sorted(self._running.items(), key=lambda item: len(item[1].unread)):
+            chunks[slot] = running.unread[: STEP_TOKENS - sum(map(len, chunks.values()))]
+        for (slot, chunk), token in zip(chunks.items(), self._read(chunks), strict=True):
+            running = self._running[slot]
+            running.read += len(chunk)
+            if not running.unread:
+                running.text.append(token)
 
-    def _decode(self) -> None:
-        """The batch has one shape however many rows decode, as a slot of -1 is skipped."""
-        decoding = {slot: running for slot, running in self._running.items() if not running.unread}
+    def _verify_guesses(self) -> None:
         slots = np.full(self.rows, -1, np.int32)
         tokens = np.zeros((self.rows, 1 + self.guesses), np.int32)
-        for row, (slot, running) in enumerate(decoding.items()):
+        for row, (slot, running) in enumerate(self._running.items()):
             slots[row] = slot
             tokens[row] = [running.text[-1], *guess(running.text, self.guesses)]
-        greedy, counts, self._pool = _speculate(self.model, self._pool, tokens, slots)
+        greedy, counts, self._pool = _speculate(self.model, self._pages.attach(self._pool), tokens, slots)
         greedy, counts = jax.device_get((greedy, counts))
-        for row, running in enumerate(decoding.values()):
+        for row, running in enumerate(self._running.values()):
             running.text += greedy[row, : counts[row]].tolist()
+            running.read = len(running.text) - 1
 
 
 def decode_plainly(model: Hybrid, prefix: list[int], request: Request) -> list[int]:

@@ -156,10 +156,69 @@ class AttentionLayersStep(LayersStep):
         return {"forward": bytes_in(jax.eval_shape(self.inputs))}  # It reads its cache, and writes next to nothing.
 
 
+@dataclasses.dataclass(frozen=True)
+class ServersStep(LayersStep):
+    """A new prompt, and one token for each of the pool's other `batch - 1` rows, through one layer."""
+
+    layers: int = 1
+    prompt: int = 2048
+    in_two_calls: bool = False  # a prefill and a decoding step, in place of one ragged batch
+
+    def inputs(self) -> dict[str, Any]:
+        x = Draw(self, seed=1).normal(1, self.prompt + self.batch - 1, self.features)
+        return super().inputs() | {"x": x.astype(self.dtype)}
+
+    def layout(self) -> Arrays:
+        """The rows' ids and lengths are among these, so that every timed call does the same work."""
+        rows = jnp.arange(self.batch, dtype=jnp.int32)
+        slots = rows[::-1]
+        cu_seqlens = jnp.pad(self.prompt + rows, (1, 0))
+        last_id = (rows != slots[0]).astype(jnp.int32)
+        return {"slots": slots, "cu_seqlens": cu_seqlens, "last_id": last_id, "length": self.time * last_id}
+
+    def call(self, inputs: dict[str, Any], **options: Any) -> Any:
+        slots, cu_seqlens, *of_rows = (options.pop(name) for name in ("slots", "cu_seqlens", "last_id", "length"))
+        structure = jax.tree.structure(jax.eval_shape(lambda: self._layer(**options)))
+        layer, (pool,), x = jax.tree.unflatten(structure, *inputs["parameters"]), inputs["caches"], inputs["x"]
+        fields = dict(zip(("last_id", "length"), of_rows, strict=True))
+        pool = pool._replace(**{name: array for name, array in fields.items() if name in pool._fields})
+        if not self.in_two_calls and options.get("implementation") != "reference":
+            y, pool = layer(x, cache=pool, slots=slots, cu_seqlens=cu_seqlens)
+            return y, [pool]
+        prefilled, pool = layer(x[:, : self.prompt], cache=pool, slots=slots[:1])
+        decoded, pool = layer(x[0, self.prompt :, None], cache=pool, slots=slots[1:])
+        return (prefilled, decoded) if self.in_two_calls else jnp.concatenate([prefilled, decoded[None, :, 0]], 1), [
+            pool
+        ]
+
+    def flops(self) -> dict[str, float]:
+        inputs = jax.eval_shape(self.inputs)
+        return {"forward": 2 * inputs["x"].shape[1] * sum(x.size for x in jax.tree.leaves(inputs["parameters"]))}
+
+    def _options(self) -> list[str]:
+        return ["as two calls" if self.in_two_calls else "as one ragged batch"]
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaServersStep(ServersStep, DeltaLayersStep):
+    def _tokens(self) -> str:
+        return f"a prompt of {self.prompt} and {self.batch - 1} single tokens through one GatedDeltaNet"
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionServersStep(ServersStep, AttentionLayersStep):
+    def _tokens(self) -> str:
+        return f"a prompt of {self.prompt} and {self.batch - 1} tokens with {self.time} keys each through one Attention"
+
+
 CASES: dict[str, Case] = {
     "C1": Convolution(4, 4096, 64, 64, 128, 128),
     "N1": DeltaLayer(4, 4096, 16, 32, 128, 128),
     "N2": DeltaLayersStep(1, 1, 16, 32, 128, 128),
     "N2-b64": DeltaLayersStep(64, 1, 16, 32, 128, 128),
     "N3": AttentionLayersStep(1, 2000, 2, 16, 256, 256),
+    "N6": DeltaServersStep(128, 1, 16, 32, 128, 128),
+    "N6-two": DeltaServersStep(128, 1, 16, 32, 128, 128, in_two_calls=True),
+    "N7": AttentionServersStep(128, 2000, 2, 16, 256, 256),
+    "N7-two": AttentionServersStep(128, 2000, 2, 16, 256, 256, in_two_calls=True),
 }

@@ -261,6 +261,11 @@ _PASSES = Passes(_forward, _backward, axes=_AXES)
 def run(
     inputs: Inputs, state: jax.Array | None, segment_ids: jax.Array | None, options: Options
 ) -> tuple[jax.Array, jax.Array]:
+    batch, time, _ = inputs.x.shape
+    if batch == 1 and segment_ids is None and state is not None and state.size:  # One launch then replaces a dozen.
+        y, final = run_ragged(inputs, state, Sequences.whole(time), options)
+        assert final is not None
+        return y, final
     return with_state(functools.partial(run_kernels, _PASSES), inputs, state, segment_ids, options)
 
 

@@ -84,6 +84,12 @@ class Sequences(NamedTuple):
             is_real &= _at(slots, numbers) >= 0
         return Sequences(boundaries, slots, numbers, keep(is_real, places - _at(boundaries, numbers), -1), is_sound)
 
+    @staticmethod
+    def whole(time: int) -> "Sequences":
+        """One sequence that has all the tokens."""
+        places = jnp.arange(time, dtype=jnp.int32)
+        return Sequences(jnp.array([0, time], jnp.int32), None, jnp.zeros_like(places), places, jnp.ones(time, bool))
+
     @property
     def lengths(self) -> Int[Array, " sequences"]:
         """0 for a sequence whose slot is -1."""

@@ -1,4 +1,4 @@
-"""The arithmetic that the append kernel shares with the layers' plain JAX: a row's segment id and length, and RoPE."""
+"""The arithmetic that the append kernel shares with the layers' plain JAX: a row's id and length, RoPE, and e4m3."""
 
 import math
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_attn.core.arrays import keep_or_nan
@@ -17,7 +18,7 @@ SPOILED = -(2**30)
 ANY_ID = -(2**31)
 
 FLOAT8 = jnp.float8_e4m3fn
-LARGEST_FLOAT8 = 448.0
+_LARGEST_FLOAT8 = 448.0
 
 # A ring decodes without end, but its length is an int32. So once the length has passed `_CYCLE_START` by a whole cycle,
 # it steps back by that cycle. This moves no token in the ring, and `phase_steps` makes sure that it changes no angle.
@@ -109,5 +110,18 @@ def rotate_pairs(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.A
 def as_stored(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """x in a cache's dtype. float8_e4m3fn has no infinity, and a GPU's cast would clip, so an overflow becomes NaN."""
     if dtype == FLOAT8 and x.dtype != FLOAT8:
-        x = keep_or_nan(jnp.abs(x) <= LARGEST_FLOAT8, x)
+        x = keep_or_nan(jnp.abs(x) <= _LARGEST_FLOAT8, x)
     return x.astype(dtype)
+
+
+def to_e4m3(x: jax.Array) -> jax.Array:
+    """The bits of `as_stored(x, FLOAT8)`, for a kernel. It uses only the integer arithmetic that every GPU has."""
+    x = x.astype(jnp.float32)
+    size = jnp.abs(x)
+    bits = lax.bitcast_convert_type(size, jnp.int32)
+    # Round 23 bits of fraction to 3, with ties to even, and change the exponent's bias from 127 to 7.
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # Below 2^-6 the step is 2^-9, which is also float32's step at 2^14. So adding 2^14 does the rounding.
+    subnormal = lax.bitcast_convert_type(size + 2.0**14, jnp.int32) & 0xF
+    code = jnp.where(size <= _LARGEST_FLOAT8, jnp.where(size < 2.0**-6, subnormal, normal), 0x7F)
+    return (code | ((lax.bitcast_convert_type(x, jnp.int32) >> 24) & 0x80)).astype(jnp.uint8)

@@ -1,25 +1,28 @@
-"""Appends one token to each row of a KV cache, in place, and returns the token's query.
+"""Appends one token to each row of a KV cache, or a whole ragged batch, in place, and returns the tokens' queries.
 
     q = rope(rms_norm(q), position)        keys[row, index] = rope(rms_norm(k), position)
     index = length % capacity              values[row, index] = v            length += 1
 
 The modulo applies only to a ring buffer. In a paged cache, the page table maps `(row, index)` to a page and an offset.
-One program handles all heads of one row. Its time is the latency of its loads, so it issues them all before any store.
+One program handles all heads of one token. Its time is the latency of its loads, so it issues them before any store.
+A ragged batch may have several tokens in a row, so there the caller finds their places and updates the lengths.
 """
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.core.arrays import power_of_two, shape_of
+from pallas_attn.core.arrays import keep, power_of_two, shape_of
 from pallas_attn.core.automatic import partitioned
 from pallas_attn.core.backend import Backend
 from pallas_attn.decode.algebra import (
+    FLOAT8,
     SPOILED,
     PhaseSteps,
     Rope,
@@ -29,6 +32,7 @@ from pallas_attn.decode.algebra import (
     phase_steps,
     rotate_pairs,
     starting_length,
+    to_e4m3,
 )
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.gpu.triton.idioms import after_barrier, inside, load, store
@@ -55,17 +59,43 @@ class RmsNorm:
         return len(self.scale.shape) == 2
 
 
-class _Inputs(NamedTuple):
-    cache: KvCache  # comes first, so that its leaves have the same indices as the results that alias them
-    slots: Ref  # [batch] or None
-    q: Ref  # [batch, 1, heads, dim]
+class Places(NamedTuple):
+    """Where the tokens of a ragged batch go. All fields are [1, time]. One that is out of range is not stored."""
+
+    pages: Ref
+    offsets: Ref
+    positions: Ref  # for RoPE
+
+
+class _Tokens(NamedTuple):
+    q: Ref  # [tokens, 1, heads, dim]
     q_norm: RmsNorm | None
     k: Ref
     k_norm: RmsNorm | None
     v: Ref
+    steps: PhaseSteps | None = None  # None without RoPE
+
+    @staticmethod
+    def of(projected: dict[str, jax.Array], norms: dict[str, RmsNorm]) -> "_Tokens":
+        q, k, v = (projected[name].reshape(-1, 1, *projected[name].shape[2:]) for name in ("query", "key", "value"))
+        return _Tokens(q, norms.get("query"), k, norms.get("key"), v)
+
+    def with_steps(self, rope: Rope | None) -> "_Tokens":
+        return self._replace(steps=None if rope is None else phase_steps(rope))
+
+
+class _Inputs(NamedTuple):
+    cache: KvCache  # comes first, so that its leaves have the same indices as the results that alias them
+    slots: Ref  # [batch] or None
+    tokens: _Tokens
     segment_ids: Ref  # [batch, 1] or None
     positions: Ref  # [batch, 1], or None for the row's length
-    steps: PhaseSteps | None  # None without RoPE
+
+
+class _RaggedInputs(NamedTuple):
+    cache: tuple[Ref, ...]  # its keys and values
+    places: Places
+    tokens: _Tokens
 
 
 class _Tile(NamedTuple):
@@ -115,17 +145,18 @@ def _rotate(tiles: list[_Tile], cos: jax.Array, sin: jax.Array) -> list[_Tile]:
     return [first._replace(values=first_values), second._replace(values=second_values), *rest]
 
 
-class _Destination(NamedTuple):
-    """Where a row's token is stored. All fields are scalars."""
+class _Place(NamedTuple):
+    """Where a token's key and value are stored. All fields are scalars."""
 
-    index_in_row: jax.Array
     page: jax.Array  # Without a page table, each row is one page.
     offset: jax.Array
     is_stored: jax.Array
-    next_length: jax.Array
 
 
-def _destination(cache: KvCache, is_ring: bool, slot: jax.Array, length: jax.Array, is_real: jax.Array) -> _Destination:
+def _destination(
+    cache: KvCache, is_ring: bool, slot: jax.Array, length: jax.Array, is_real: jax.Array
+) -> tuple[_Place, jax.Array, jax.Array]:
+    """The place of a row's next token, its index in the row, and the row's length afterwards."""
     capacity = cache.is_token.shape[1]
     next_length = length + is_real.astype(jnp.int32)
     is_stored = is_real & (length >= 0)
@@ -135,32 +166,51 @@ def _destination(cache: KvCache, is_ring: bool, slot: jax.Array, length: jax.Arr
         index = jnp.clip(length, 0, capacity - 1)
         is_stored &= length < capacity  # A token past the capacity is counted, but not stored.
     if cache.page_table is None:
-        return _Destination(index, slot, index, is_stored, next_length)
+        return _Place(slot, index, is_stored), index, next_length
     pages, page_size, _, _ = cache.keys.shape
     page = cache.page_table[slot, lax.div(index, page_size)]
     has_page = is_page(page, pages)
-    return _Destination(
-        index,
-        page=jnp.where(has_page, page, 0),
-        offset=lax.rem(index, page_size),
-        is_stored=is_stored & has_page,
-        next_length=jnp.where(is_stored & ~has_page, SPOILED, next_length),
-    )
+    place = _Place(keep(has_page, page, 0), lax.rem(index, page_size), is_stored & has_page)
+    return place, index, jnp.where(is_stored & ~has_page, SPOILED, next_length)
+
+
+class _Token:
+    """One program's token, with the parameters that apply to it. Creating it issues all the loads."""
+
+    def __init__(self, tokens: _Tokens, rope: Rope | None, row: jax.Array) -> None:
+        self.tokens, self.rope, self.row = tokens, rope, row
+        pairs = 0 if rope is None else len(rope.frequencies)
+        self.q = _load_tiles(tokens.q, tokens.q_norm, row, pairs)
+        self.k = _load_tiles(tokens.k, tokens.k_norm, row, pairs)
+        self.v = _load_tiles(tokens.v, None, row, pairs=0)
+        if rope is not None:
+            indices = pl.ds(0 * row, power_of_two(pairs))
+            is_pair = inside(indices, pairs)
+            self.steps = jax.tree.map(lambda ref: load(ref.at[indices], mask=is_pair, other=0), tokens.steps)
+
+    def store(self, position: jax.Array, queries: Ref, arrays: tuple[Ref, ...], place: _Place) -> None:
+        """Normalises and rotates q and k. `arrays` are the cache's keys and values."""
+        q = _normalise(self.q, self.tokens.q_norm, self.tokens.q.shape)
+        k = _normalise(self.k, self.tokens.k_norm, self.tokens.k.shape)
+        if self.rope is not None:
+            cos, sin = cos_and_sin(position, self.steps, self.rope.amplitude)
+            q = _rotate(q, cos, sin)
+            k = _rotate(k, cos, sin)
+        for tile in q:
+            view = queries.at[self.row, 0 * self.row, tile.heads, tile.dims]
+            store(view, tile.values.astype(queries.dtype), mask=tile.mask)
+        for array, tiles in zip(arrays, (k, self.v), strict=True):
+            for tile in tiles:  # Keys are rounded to the queries' dtype first, as in a call without a cache.
+                values = tile.values.astype(queries.dtype)
+                values = to_e4m3(values) if array.dtype == jnp.uint8 else values.astype(array.dtype)
+                view = array.at[place.page, place.offset, tile.heads, tile.dims]
+                store(view, values, mask=tile.mask & place.is_stored)
 
 
 def _kernel(rope: Rope | None, is_ring: bool, backend: Backend, inputs: _Inputs, results: tuple[KvCache, Ref]) -> None:
-    # Load the token and the parameters.
     row = pl.program_id(0)
-    zero = 0 * row
-    pairs = 0 if rope is None else len(rope.frequencies)
-    q = _load_tiles(inputs.q, inputs.q_norm, row, pairs)
-    k = _load_tiles(inputs.k, inputs.k_norm, row, pairs)
-    v = _load_tiles(inputs.v, None, row, pairs=0)
-    if rope is not None:
-        pair_indices = pl.ds(zero, power_of_two(pairs))
-        is_pair = inside(pair_indices, pairs)
-        steps = jax.tree.map(lambda ref: load(ref.at[pair_indices], mask=is_pair, other=0), inputs.steps)
-    segment_id = None if inputs.segment_ids is None else inputs.segment_ids[row, zero]
+    token = _Token(inputs.tokens, rope, row)
+    segment_id = None if inputs.segment_ids is None else inputs.segment_ids[row, 0 * row]
 
     # Find where the token goes. A new document starts again at the index 0.
     slot = row if inputs.slots is None else inputs.slots[row]
@@ -169,30 +219,40 @@ def _kernel(rope: Rope | None, is_ring: bool, backend: Backend, inputs: _Inputs,
     continues, last_id = continuation(inputs.cache.last_id[slot], segment_id, segment_id)
     length = starting_length(inputs.cache.length[slot], continues, inputs.cache.is_token.shape[1])
     is_real = is_used if segment_id is None else is_used & (segment_id != 0)
-    destination = _destination(inputs.cache, is_ring, slot, length, is_real)
-    position = length if inputs.positions is None else inputs.positions[row, zero]
+    place, index, next_length = _destination(inputs.cache, is_ring, slot, length, is_real)
+    position = length if inputs.positions is None else inputs.positions[row, 0 * row]
 
-    # Normalise and rotate q and k.
-    q = _normalise(q, inputs.q_norm, inputs.q.shape)
-    k = _normalise(k, inputs.k_norm, inputs.k.shape)
-    if rope is not None:
-        cos, sin = cos_and_sin(position, steps, rope.amplitude)
-        q = _rotate(q, cos, sin)
-        k = _rotate(k, cos, sin)
-
-    # Store. Keys are rounded to the queries' dtype first, as in a call without a cache.
     cache, queries = results
-    for tile in q:
-        store(queries.at[row, zero, tile.heads, tile.dims], tile.values.astype(queries.dtype), mask=tile.mask)
-    for array, tiles in (cache.keys, k), (cache.values, v):
-        for tile in tiles:
-            values = tile.values.astype(queries.dtype).astype(array.dtype)
-            view = array.at[destination.page, destination.offset, tile.heads, tile.dims]
-            store(view, values, mask=tile.mask & destination.is_stored)
-    store(cache.is_token.at[slot, destination.index_in_row], destination.is_stored, mask=destination.is_stored)
+    token.store(position, queries, (cache.keys, cache.values), place)
+    store(cache.is_token.at[slot, index], place.is_stored, mask=place.is_stored)
     # Every warp reads the length and the id, and must have done so before they are overwritten.
-    store(cache.length.at[slot], after_barrier(backend, destination.next_length), mask=is_used)
+    store(cache.length.at[slot], after_barrier(backend, next_length), mask=is_used)
     store(cache.last_id.at[slot], after_barrier(backend, last_id), mask=is_used)
+
+
+def _ragged_kernel(rope: Rope | None, inputs: _RaggedInputs, results: tuple[tuple[Ref, ...], Ref]) -> None:
+    index = pl.program_id(0)
+    token = _Token(inputs.tokens, rope, index)
+    page, offset, position = (ref[0 * index, index] for ref in inputs.places)
+    arrays, queries = results
+    pages, page_size, _, _ = arrays[0].shape
+    is_stored = is_page(page, pages) & (offset < page_size)
+    token.store(position, queries, arrays, _Place(keep(is_stored, page, 0), keep(is_stored, offset, 0), is_stored))
+
+
+def _launch(kernel: Callable[..., None], name: str, inputs: _Inputs | _RaggedInputs, backend: Backend) -> Any:
+    """Gives the updated cache, and the queries. Triton has no type for e4m3 before sm_89, so a kernel takes its bits."""
+    given, q = inputs.cache, inputs.tokens.q
+    cache = jax.tree.map(lambda array: array.view(jnp.uint8) if array.dtype == FLOAT8 else array, given)
+    results = jax.tree.map(shape_of, (cache, q))
+    aliases = {leaf: leaf for leaf in range(len(jax.tree.leaves(cache)))}
+    cache, q = launch(kernel, name, inputs._replace(cache=cache), results, (len(q),), TritonConfig(), backend, aliases)
+    return jax.tree.map(lambda array, like: array.view(like.dtype), cache, given), q
+
+
+def _token_axes(rows: str) -> _Tokens:
+    of_keys = f"{rows} time heads.key"
+    return _Tokens._make([f"{rows} time heads.query", "dim", of_keys, "dim", of_keys, None])
 
 
 # The jit lets a model trace the kernel once, and not once for each layer.
@@ -213,20 +273,44 @@ def run(
 
     XLA can split the call over an automatic mesh, unless a norm spans the heads.
     """
-    q, k, v = token["query"], token["key"], token["value"]
-    inputs = _Inputs(cache, slots, q, norms.get("query"), k, norms.get("key"), v, segment_ids, positions, steps=None)
+    inputs = _Inputs(cache, slots, _Tokens.of(token, norms), segment_ids, positions)
     kernel = functools.partial(_kernel, rope, is_ring, backend)
 
     def on_shards(inputs: _Inputs) -> tuple[KvCache, jax.Array]:
-        inputs = inputs._replace(steps=None if rope is None else phase_steps(rope))
-        results = jax.tree.map(shape_of, (inputs.cache, inputs.q))
-        aliases = {leaf: leaf for leaf in range(len(jax.tree.leaves(inputs.cache)))}
-        return launch(kernel, "layer_append", inputs, results, (len(inputs.q),), TritonConfig(), backend, aliases)
+        inputs = inputs._replace(tokens=inputs.tokens.with_steps(rope))
+        return _launch(kernel, "layer_append", inputs, backend)
 
     if any(norm.spans_heads for norm in norms.values()):
         return on_shards(inputs)
     rows = "batch" if slots is None and cache.page_table is None else "rows"  # Else any row may write anywhere.
-    of_q, of_keys = f"{rows} time heads.query", f"{rows} time heads.key"
-    of_cache = KvCache(of_keys, of_keys, rows, rows, rows, rows)
-    axes = _Inputs._make([of_cache, rows, of_q, "dim", of_keys, "dim", of_keys, rows, rows, None])
-    return partitioned(on_shards, inputs, axes, (of_cache, of_q))
+    of_tokens = _token_axes(rows)
+    of_cache = KvCache(of_tokens.k, of_tokens.k, rows, rows, rows, rows)
+    return partitioned(on_shards, inputs, _Inputs(of_cache, rows, of_tokens, rows, rows), (of_cache, of_tokens.q))
+
+
+@functools.partial(jax.jit, static_argnames=("rope", "backend"))
+def run_ragged(
+    arrays: tuple[jax.Array, ...],
+    places: Places,
+    tokens: dict[str, jax.Array],
+    norms: dict[str, RmsNorm],
+    *,
+    rope: Rope | None,
+    backend: Backend,
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """As `run`, for tokens of [1, time, heads, dim]. `arrays` are the cache's keys and values."""
+    inputs = _RaggedInputs(arrays, places, _Tokens.of(tokens, norms))
+    kernel = functools.partial(_ragged_kernel, rope)
+
+    def on_shards(inputs: _RaggedInputs) -> tuple[tuple[jax.Array, ...], jax.Array]:
+        inputs = inputs._replace(tokens=inputs.tokens.with_steps(rope))
+        return _launch(kernel, "layer_append_ragged", inputs, backend)
+
+    if any(norm.spans_heads for norm in norms.values()):
+        arrays, q = on_shards(inputs)
+    else:
+        axes = _token_axes("rows")
+        arrays, q = partitioned(
+            on_shards, inputs, _RaggedInputs((axes.k,) * 2, Places("", "", ""), axes), (axes.k, axes.q)
+        )
+    return arrays, q.reshape(tokens["query"].shape)

@@ -7,6 +7,7 @@ if _util.find_spec("flax") is None:
 
 from pallas_attn.flax.adapter import attention_fn
 from pallas_attn.flax.attention import Attention
+from pallas_attn.flax.cache.allocator import OutOfPagesError, PageAllocator
 from pallas_attn.flax.calls import Draft
 from pallas_attn.flax.delta_layer import GatedDeltaNetCache
 from pallas_attn.flax.gated_delta_net import GatedDeltaNet
@@ -30,6 +31,8 @@ __all__ = [
     "LinearAttentionCache",
     "Mamba2",
     "Mamba2Cache",
+    "OutOfPagesError",
+    "PageAllocator",
     "PagedAttentionCache",
     "PagedLatentCache",
     "attention_fn",

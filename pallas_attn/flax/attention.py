@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,19 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_attn.core import checks
 from pallas_attn.core.arrays import ceil_div
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.core.sharding import MeshAxes
-from pallas_attn.decode.algebra import cycle_of
+from pallas_attn.decode.algebra import FLOAT8, cycle_of
 from pallas_attn.flax import key_cache, rope
-from pallas_attn.flax.cache import paged_fork
 from pallas_attn.flax.cache.attention import CachedAttention
 from pallas_attn.flax.cache.key_rows import KeyRows
-from pallas_attn.flax.calls import CallArrays, Context, Draft, Projected, Table
-from pallas_attn.flax.documents import layout_of
+from pallas_attn.flax.cache.ragged_attention import RaggedAttention
+from pallas_attn.flax.calls import Boundaries, CallArrays, Context, Draft, Projected, Table
+from pallas_attn.flax.documents import layout_of, ragged_layout
 from pallas_attn.flax.hugging_face.attention import describe
 from pallas_attn.flax.key_cache import AttentionCache, KeyCache, PagedAttentionCache, SomeKeyCache
 from pallas_attn.flax.layer import Layer
@@ -43,6 +43,18 @@ from pallas_attn.softmax.api import checked_cap, checked_window, flash_attention
 
 _ROPE_BASE = 10000.0
 Positions: TypeAlias = Int[Array, "#batch time"] | Int[Array, "3 #batch time"]
+
+
+class _Keywords(TypedDict, total=False):
+    """For the overloads: the keywords that do not change the result's type."""
+
+    positions: jax.Array | None
+    mask: jax.Array | None
+    bias: jax.Array | None
+    key_range: tuple[jax.Array, jax.Array] | None
+    slots: jax.Array | None
+    cu_seqlens: Boundaries | None
+    sequence_axis: SequenceAxis | None
 
 
 class Attention(Layer[Any]):
@@ -74,6 +86,8 @@ class Attention(Layer[Any]):
       share_kv: takes v from the key's projection, before k's norm and RoPE. The layer then has no `value`.
       use_output_gate: multiplies the attention's output by `sigmoid(gate(x))`, as Qwen3-Next does.
       use_sinks: learns one more logit for each head, as gpt-oss does.
+      sow_max_logit: has each call without a cache sow an `nnx.Intermediate` named "max_logit", for Muon's QK-clip. It
+        is each head's largest visible logit, float32 `[batch, heads]`. The attribute may be changed at any time.
       use_bias: in the projections. "qkv" leaves it out of the output's, as Qwen2 does.
       epsilon: of the RMS norms.
       dtype: of the computation. None is the common dtype of the input and the parameters.
@@ -86,6 +100,7 @@ class Attention(Layer[Any]):
 
     _explained_ops = ("flash_attention",)
     _cache_axes = key_cache.AXES
+    _cache_dtypes = (*checks.FLOATS, FLOAT8)
     _describe = staticmethod(describe)
 
     def __init__(
@@ -110,6 +125,7 @@ class Attention(Layer[Any]):
         share_kv: bool = False,
         use_output_gate: bool = False,
         use_sinks: bool = False,
+        sow_max_logit: bool = False,
         use_bias: bool | Literal["qkv"] = False,
         epsilon: float = 1e-6,
         dtype: DTypeLike | None = None,
@@ -155,6 +171,7 @@ class Attention(Layer[Any]):
         self.key_norm = self._norm(normalize_qk, "key_heads", self.num_kv_heads, checked_epsilon(epsilon))
         use_output_gate = checks.flag("use_output_gate", use_output_gate)
         self.gate = self._projection(rngs, heads=num_heads, dim=self.head_dim) if use_output_gate else None
+        self.sow_max_logit = checks.flag("sow_max_logit", sow_max_logit)
         self.axes = (("sinks", "heads"),)
         self.sinks = nnx.Param(jnp.zeros(num_heads, param_dtype)) if checks.flag("use_sinks", use_sinks) else None
 
@@ -194,7 +211,7 @@ class Attention(Layer[Any]):
         return AllHeadsNorm(head_axis, heads, self.head_dim, epsilon, self.param_dtype)
 
     def _settings(self) -> dict[str, object]:
-        stated = {name: value for name, value in super()._settings().items() if not name.startswith("rope_")}
+        stated = {name: value for name, value in super()._settings().items() if not name.startswith(("rope_", "sow_"))}
         # Text needs no sections, so a layer without them fits any.
         sections = {} if self.rope_sections is None else {"rope_sections": self.rope_sections}
         meant = {"scale": checks.scale(self.scale, self.head_dim), "window": self._window_size}
@@ -206,6 +223,7 @@ class Attention(Layer[Any]):
         With a window that fits the capacity, documents may have any length: each key overwrites the oldest.
         Otherwise a row that goes past the capacity returns NaN until it is reset.
         `dtype` is that of the keys and values, and of the attention to them. None is `dtype`, or else `param_dtype`.
+        With float8_e4m3fn the attention has 16 bits, and a key or value past ±448 is stored as NaN.
         """
         self._check_causal()
         batch = checks.count("batch", batch)
@@ -251,26 +269,13 @@ class Attention(Layer[Any]):
 
     @overload
     def __call__(
-        self,
-        x: Float[Array, "batch time in_features"],
-        segment_ids: Int[Array, "batch time"] | None = None,
-        *,
-        positions: Positions | None = None,
-        cache: None = None,
-        sequence_axis: SequenceAxis | None = None,
-    ) -> Float[Array, "batch time out_features"]: ...
+        self, x: jax.Array, segment_ids: jax.Array | None = None, *, cache: None = None, **keywords: Unpack[_Keywords]
+    ) -> jax.Array: ...
 
     @overload
     def __call__(
-        self,
-        x: Float[Array, "batch time in_features"],
-        segment_ids: Int[Array, "batch time"] | None = None,
-        *,
-        positions: Positions | None = None,
-        cache: SomeKeyCache,
-        slots: Int[Array, " batch"] | None = None,
-        sequence_axis: SequenceAxis | None = None,
-    ) -> tuple[Float[Array, "batch time out_features"], SomeKeyCache]: ...
+        self, x: jax.Array, segment_ids: jax.Array | None = None, *, cache: SomeKeyCache, **keywords: Unpack[_Keywords]
+    ) -> tuple[jax.Array, SomeKeyCache]: ...
 
     def __call__(
         self,
@@ -278,11 +283,15 @@ class Attention(Layer[Any]):
         segment_ids: Int[Array, "batch time"] | None = None,
         *,
         positions: Positions | None = None,
+        mask: Bool[Array, "#batch #heads #time #keys"] | None = None,
+        bias: Float[Array, "#batch #heads #time #keys"] | None = None,
+        key_range: tuple[Int[Array, "batch time"], Int[Array, "batch time"]] | None = None,
         cache: KeyCache | None = None,
         slots: Int[Array, " batch"] | None = None,
+        cu_seqlens: Boundaries | None = None,
         sequence_axis: SequenceAxis | None = None,
     ) -> jax.Array | tuple[jax.Array, KeyCache]:
-        """Runs the layer. All but `positions` is as for the other layers.
+        """Runs the layer. All but `positions`, `mask`, `bias` and `key_range` is as for the other layers.
 
         Args:
           x: the tokens.
@@ -291,8 +300,12 @@ class Attention(Layer[Any]):
           positions: the integers by which RoPE rotates each token, in place of the layer's own count. They change
             neither what a query sees nor where the cache keeps a key. With `rope_sections`, they may be
             `[3, batch, time]`: each token's time, height and width.
+          mask: as in `flash_attention`, as are `bias` and `key_range`. They apply on top of the layer's `causal` and
+            `window`. With a cache, their keys are a row's positions, up to its capacity, and there can be neither a
+            window nor `segment_ids`.
           cache: from `init_cache` or `init_paged_cache`, or from the last call.
-          slots: makes the cache a pool of any size, whose row `slots[b]` goes with row `b` of `x`.
+          slots: makes the cache a pool of any size, whose row `slots[b]` goes with row or sequence `b` of `x`.
+          cu_seqlens: in place of `segment_ids`, for a batch of 1: `[0, end of the first sequence, ...]`.
           sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or
             a tuple of axes with the major one first. On an explicit mesh, split the arrays instead.
 
@@ -300,7 +313,14 @@ class Attention(Layer[Any]):
           The output, or that and the next cache if one was given.
         """
         self._check_positions(positions)
-        return self._call(CallArrays(x, segment_ids, positions, slots), cache, sequence_axis)
+        arrays = CallArrays(x, segment_ids, positions, slots, cu_seqlens=cu_seqlens)
+        options = _checked_logit_options(x, mask, bias, key_range)
+        if options and cache is not None and (self.window is not None or segment_ids is not None):
+            raise ValueError(
+                f"With a cache, {' and '.join(options)} cannot be given with a window or segment_ids, as these move a "
+                "key away from the index of its position; pad with cu_seqlens, and hide old keys with key_range"
+            )
+        return self._call(arrays._replace(**options), cache, sequence_axis)
 
     def draft(
         self,
@@ -364,6 +384,7 @@ class Attention(Layer[Any]):
             "soft_cap": self.soft_cap,
             "sinks": None if self.sinks is None else self.sinks[...],
             "sequence_axis": context.sequence_axis,
+            **context.logit_options,
             **context.choice,
         }
         k, v = context.heads.select_key_heads((k, v))
@@ -379,17 +400,7 @@ class Attention(Layer[Any]):
         """How many positions a causal query sees, with its own."""
         return None if self.window is None else checked_window(self.window)[0] + 1
 
-    def _check_fork(self, cache: KeyCache, sources: jax.Array, targets: jax.Array) -> None:
-        if isinstance(cache, PagedAttentionCache):
-            paged_fork.check_table(cache, sources, targets, self._window_size)
-
-    def _fork(self, cache: KeyCache, sources: jax.Array, targets: jax.Array) -> KeyCache:
-        if isinstance(cache, PagedAttentionCache):
-            key_cache.check_table(cache)
-            return paged_fork.fork(cache, sources, targets, self._window_size)
-        return super()._fork(cache, sources, targets)
-
-    def _cached(self, cache: KeyCache, context: Context) -> CachedAttention:
+    def _cached(self, cache: KeyCache, context: Context, projected: Projected) -> CachedAttention:
         if context.sequence_axis is not None or not self.causal:
             raise ValueError("Attention's cache needs causal=True, and cannot be given with sequence_axis")
         key_cache.check_table(cache)
@@ -398,20 +409,57 @@ class Attention(Layer[Any]):
         if rows.is_ring and query_key.rope is not None and context.positions is None:
             query_key = dataclasses.replace(query_key, rope=query_key.rope._replace(cycle=cycle_of(rows.capacity)))
         attend = functools.partial(self._attend, context)
-        return CachedAttention(rows, query_key, attend, context)
+        dtype = cache.keys.dtype
+        if dtype == FLOAT8:
+            dtype = jnp.dtype(jnp.float16 if projected["key"].dtype == jnp.float16 else jnp.bfloat16)
+        return CachedAttention(rows, query_key, attend, context, dtype)
+
+    def _without_cache(self, projected: Projected, context: Context) -> jax.Array:
+        options: dict[str, Any]
+        if context.sequences is None:
+            layout = layout_of(projected["key"], context.segment_ids, context.sequence_axis, self.window is not None)
+            options = {"segment_ids": layout.documents}
+        else:
+            layout, options = ragged_layout(context.sequences), context.packing
+        q, k = self._query_key(context)(projected, layout, context.positions)
+        if not self.sow_max_logit:
+            return self._attend(context, q, k, projected["value"], **options)
+        out, context.sown["max_logit"] = self._attend(
+            context, q, k, projected["value"], return_max_logit=True, **options
+        )
+        return out
 
     def _mix(self, projected: Projected, cache: KeyCache | None, context: Context) -> tuple[jax.Array, KeyCache | None]:
         if cache is None:
-            layout = layout_of(projected["key"], context.segment_ids, context.sequence_axis, self.window is not None)
-            q, k = self._query_key(context)(projected, layout, context.positions)
-            out = self._attend(context, q, k, projected["value"], segment_ids=layout.documents)
-        else:
-            out, cache = self._cached(cache, context).run(projected)
+            return self._gated(self._without_cache(projected, context), projected), None
+        out, cache = self._cached(cache, context, projected).run(projected)
+        return self._gated(out, projected), cache
+
+    def _mix_ragged(self, projected: Projected, cache: KeyCache, context: Context) -> tuple[jax.Array, KeyCache]:
+        assert context.sequences is not None
+        out, cache = RaggedAttention(self._cached(cache, context, projected), context.sequences).run(projected)
         return self._gated(out, projected), cache
 
     def _verify(self, projected: Projected, cache: KeyCache, context: Context) -> tuple[jax.Array, KeyCache, Projected]:
-        out, cache, kept = self._cached(cache, context).verify(projected)
+        out, cache, kept = self._cached(cache, context, projected).verify(projected)
         return self._gated(out, projected), cache, kept
 
     def _replay(self, kept: Projected, counts: jax.Array, cache: KeyCache, context: Context) -> KeyCache:
-        return self._cached(cache, context).replay(kept["key"], kept["value"], counts)
+        return self._cached(cache, context, kept).replay(kept["key"], kept["value"], counts)
+
+
+def _checked_logit_options(x: object, mask: object, bias: object, key_range: object) -> dict[str, Any]:
+    """Those that are given, with all their axes, so that a mesh can split them. The op checks their sizes."""
+    options: dict[str, Any] = {}
+    for name, value in ("mask", mask), ("bias", bias):
+        if value is not None:
+            array = checks.as_array(name, value)
+            if array.ndim > 4:
+                raise ValueError(f"{name} must broadcast to [batch, heads, time, keys], got {list(array.shape)}")
+            options[name] = jnp.expand_dims(array, range(4 - array.ndim))
+    if key_range is not None:
+        batch, time, _ = checks.shaped("x", x, batch=None, time=None, features=None).shape
+        if not isinstance(key_range, tuple | list) or len(key_range) != 2:
+            raise TypeError(f"key_range must be a pair of arrays, (start, stop), got {type(key_range).__name__}")
+        options["key_range"] = tuple(checks.integer("key_range", end, batch=batch, time=time) for end in key_range)
+    return options

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from pallas_attn.decode import gated_norm
 from pallas_attn.delta import implementations
 from pallas_attn.delta.api import gated_delta_rule
 from pallas_attn.delta_step.algebra import Tokens
@@ -85,5 +86,11 @@ class DeltaLayer(RecurrentLayer[GatedDeltaNetCache]):
         return gated_delta_rule(**tokens._asdict(), qk_l2norm=True, **states, **context.packing, **context.choice)
 
     def _finished(self, out: jax.Array, tokens: Tokens, projected: Projected, context: Context) -> jax.Array:
-        activation = jax.nn.sigmoid if self.gate_activation == "sigmoid" else jax.nn.silu
-        return self.norm(out) * activation(projected["gate"].astype(jnp.float32))
+        is_silu = self.gate_activation == "silu"
+        activation = jax.nn.silu if is_silu else jax.nn.sigmoid
+        backend = self._kernel_backend(out)
+        if backend is None or type(self.norm) is not HeadNorm or max(self.key_dim, self.head_dim) > gated_norm.WIDEST:
+            return self.norm(out) * activation(projected["gate"].astype(jnp.float32))
+        options = gated_norm.Options(backend, self.norm.epsilon, is_silu)
+        inputs = gated_norm.Inputs(out, projected["gate"], self.norm.scale[...].astype(jnp.float32))
+        return gated_norm.run(inputs, options)

@@ -10,6 +10,7 @@ from pallas_attn.chunked.packing import end_ids, resets
 from pallas_attn.core import collectives
 from pallas_attn.core.arrays import keep
 from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.sequences import Sequences
 from pallas_attn.decode.algebra import Continuation, continuation
 
 
@@ -43,6 +44,10 @@ def layout_of(
         positions=counted - lax.cummax(keep(begins, counted, 1), 1),
     )
     return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, time, axis=1), whole_row)
+
+
+def ragged_layout(sequences: Sequences) -> TokenLayout:
+    return TokenLayout(keep(sequences.is_real, sequences.numbers + 1, 0)[None], jnp.maximum(sequences.offsets, 0)[None])
 
 
 def continuation_of(

@@ -1,7 +1,7 @@
 """The base class of the layers: their public methods, the checks of their arguments, and the output projection."""
 
 from collections.abc import Callable
-from typing import Self, cast, overload
+from typing import ClassVar, Self, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_attn.core import checks, dispatch, pools, sharding
 from pallas_attn.core.arrays import Tree, keep, keep_or_nan
+from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.core.sequences import Sequences, checked_cu_seqlens
 from pallas_attn.decode.dispatch import backend_for
@@ -46,6 +47,8 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
 
     A subclass creates its parameters, sets `_cache_axes`, and defines each method that raises `NotImplementedError`.
     """
+
+    _cache_dtypes: ClassVar[tuple[DTypeLike, ...]] = checks.FLOATS
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         )
 
     def _cache_dtype(self, given: DTypeLike | None) -> DTypeLike:
-        _check_dtype("dtype", given)
+        _check_dtype("dtype", given, self._cache_dtypes)
         return next(dtype for dtype in (given, self.dtype, self.param_dtype) if dtype is not None)
 
     def _table(self) -> Table:
@@ -301,7 +304,9 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
 
         arrays = self._checked_call(arrays, cache, sequence_axis)
         sequence_axis = checks.sequence_axis(sequence_axis)
-        time_axis = sharding.explicit_time_axis(sequence_axis, (arrays.x, arrays.segment_ids, arrays.positions))
+        time_axis = sharding.explicit_time_axis(
+            sequence_axis, (arrays.x, arrays.segment_ids, arrays.positions, arrays.key_range)
+        )
         sequence_axis = sequence_axis or time_axis
         y, next_cache, sown = self._on_shards(
             run, arrays, cache, lambda axes: (axes.x, axes.cache, axes.sown), splits_time=time_axis is not None
@@ -363,8 +368,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         if cache is not None:
             tokens = arrays.x if arrays.draft is None else jax.tree.leaves(arrays.draft)[0]
             assert tokens is not None
-            compiler = next((row.compiler for row in self._table() if row.name == self.implementation), None)
-            backend = backend_for(tokens, self, compiler, self.interpret)
+            backend = self._kernel_backend(tokens)
         logit_options = {"mask": arrays.mask, "bias": arrays.bias, "key_range": arrays.key_range}
         return Context(
             arrays.segment_ids,
@@ -378,6 +382,11 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
             logit_options={name: value for name, value in logit_options.items() if value is not None},
             sown={},
         )
+
+    def _kernel_backend(self, tokens: jax.Array) -> Backend | None:
+        """That of the kernels in `pallas_attn.decode`, or None if plain JAX must do their work."""
+        compiler = next((row.compiler for row in self._table() if row.name == self.implementation), None)
+        return backend_for(tokens, self, compiler, self.interpret)
 
     def _dtype_for(self, arrays: CallArrays) -> DTypeLike:
         assert arrays.x is not None
@@ -451,7 +460,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
 
         def checked(path: KeyPath, array: jax.Array, names: str) -> jax.Array:
             name = sharding.name_of(path)
-            array = _checked_field(name, array, {axis: sizes.get(axis) for axis in names.split()})
+            array = _checked_field(name, array, {axis: sizes.get(axis) for axis in names.split()}, self._cache_dtypes)
             sizes.update(zip(names.split(), array.shape, strict=True))  # Later fields must have the same sizes.
             return array
 
@@ -460,17 +469,20 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         return jax.tree.map_with_path(checked, named, {"cache": axes.cache, "draft": axes.arrays.draft})["cache"]
 
 
-def _check_dtype(name: str, dtype: DTypeLike | None) -> None:
-    problem = f"{name} must be bfloat16, float16 or float32, got"
+def _check_dtype(name: str, dtype: DTypeLike | None, supported: tuple[DTypeLike, ...] = checks.FLOATS) -> None:
+    *others, last = (jnp.dtype(dtype).name for dtype in supported)
+    problem = f"{name} must be {', '.join(others)} or {last}, got"
     try:
-        is_supported = dtype is None or jnp.dtype(dtype) in checks.FLOATS
+        is_supported = dtype is None or jnp.dtype(dtype) in supported
     except TypeError as error:
         raise TypeError(f"{problem} {dtype!r}") from error
     if not is_supported:
         raise TypeError(f"{problem} {jnp.dtype(dtype)}")
 
 
-def _checked_field(name: str, value: jax.Array, axes: dict[str, int | None]) -> jax.Array:
+def _checked_field(
+    name: str, value: jax.Array, axes: dict[str, int | None], dtypes: tuple[DTypeLike, ...]
+) -> jax.Array:
     """One array of a cache or a draft. Integers become int32, and `_with_dtypes_of` turns them back."""
     if name == "cache.page_table":
         return checks.integer(name, value, **axes)
@@ -484,7 +496,9 @@ def _checked_field(name: str, value: jax.Array, axes: dict[str, int | None]) -> 
         if array.dtype != bool:
             raise TypeError(f"{name} must be boolean, got {array.dtype}")
         return array
-    return checks.floating(name, value, **axes)
+    array = checks.shaped(name, value, **axes)
+    _check_dtype(name, array.dtype, dtypes)
+    return array
 
 
 def _with_dtypes_of(given: Tree, cache: Tree) -> Tree:

@@ -11,8 +11,9 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.core.backend import Compiler
-from pallas_attn.decode import clear, projections
+from pallas_attn.decode import clear, gated_norm, projections
 from pallas_attn.decode.dispatch import backend_for
+from pallas_attn.testing.properties import pull_back
 from tests.flax.layers import Attention, GatedDeltaNet, cache_for, layer_of, nnx, shaken, tokens
 from tests.support.compiling import compile_for, compile_lowered, lower_for, needs_jax_triton, targeting
 from tests.support.running import ON_GPU, Draw, widened
@@ -107,6 +108,24 @@ def test_a_decoded_token_of_attention_has_a_gradient():
 
     got = gradients(layer_of("softmax", dtype="float16", **ON_TRITON))
     pa.testing.assert_close(got, gradients(layer_of("softmax", implementation="xla")), limit=1e-2)
+
+
+@pytest.mark.parametrize(("silu", "dim", "dtype"), [(True, 24, "float32"), (False, 128, "bfloat16")])
+def test_the_gated_norms_gradients(silu, dim, dtype):
+    """The rows fill more than one program, and one gate is so low that its exponential overflows."""
+    draw = Draw()
+    x, gate, d_y = (draw.normal(2, 100, 3, dim).astype(jnp.dtype(dtype)) for _ in range(3))
+    gate[0, 0, 0, 0] = -200
+    inputs = gated_norm.Inputs(x, gate, draw.normal(dim))
+    options = gated_norm.Options(backend_for(x, (), None, interpret=not ON_GPU), 1e-2, silu)
+
+    def plain(inputs):
+        norm = jax.lax.rsqrt(jnp.square(inputs.x).mean(3, keepdims=True) + 1e-2)
+        return inputs.x * norm * inputs.scale * (jax.nn.silu if silu else jax.nn.sigmoid)(inputs.gate)
+
+    got = jax.jit(lambda inputs: pull_back(lambda inputs: gated_norm.run(inputs, options), inputs, d_y))(inputs)
+    want = jax.jit(lambda inputs: pull_back(plain, inputs, widened(d_y)))(widened(inputs))
+    pa.testing.assert_close(got, want, dtype=dtype)
 
 
 def qwen3_next_token(kind, batch=1, param_dtype="bfloat16", implementation=None):

@@ -87,7 +87,7 @@ def test_a_huge_rate_times_a_tiny_step_is_their_product():
     np.testing.assert_allclose(softplus_log_decay(log_rate, logits), want, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float64", bool, "bfloat"])
+@pytest.mark.parametrize("dtype", ["int8", "float8_e5m2", "float64", bool, "bfloat"])
 def test_a_cache_refuses_a_dtype_that_it_cannot_decode_in(dtype):
     softmax, delta = layer_of("softmax"), layer_of("delta")
     for make in (
@@ -95,8 +95,10 @@ def test_a_cache_refuses_a_dtype_that_it_cannot_decode_in(dtype):
         lambda: softmax.init_paged_cache(1, 8, pages=1, page_size=8, dtype=dtype),
         lambda: delta.init_cache(1, dtype=dtype),
     ):
-        with pytest.raises(TypeError, match=r"dtype must be bfloat16, float16 or float32, got '?(int8|float|bool|bf)"):
+        with pytest.raises(TypeError, match=r"dtype must be bfloat16, float16.* float32.*, got '?(int8|float|bool|bf)"):
             make()
+    with pytest.raises(TypeError, match="bfloat16, float16 or float32, got float8_e4m3fn"):
+        delta.init_cache(1, dtype="float8_e4m3fn")
 
 
 @pytest.mark.parametrize(("kind", "field"), [("delta", "keys"), ("softmax", "values"), ("softmax", "length")])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_attn.core.arrays import keep, keep_or_nan
 from pallas_attn.core.automatic import on_one_device
@@ -47,13 +48,17 @@ def _append_token(token: _Token) -> tuple[KeyCache, jax.Array]:
     return append(token.rows, (k, v), new).cache, q
 
 
+def kernel_norms(query_key: QueryKey) -> dict[str, kernel.RmsNorm]:
+    return {name: kernel.RmsNorm(norm.scale[...], norm.epsilon) for name, norm in query_key.norms.items()}
+
+
 def _append_token_on_kernel(token: _Token, backend: Backend) -> tuple[KeyCache, jax.Array]:
     rows, query_key = token.rows, token.query_key
     cache, q = kernel.run(
         kernel.KvCache(**{"page_table": None} | rows.cache._asdict()),
         rows.slots,
         token.projected,
-        {name: kernel.RmsNorm(norm.scale[...], norm.epsilon) for name, norm in query_key.norms.items()},
+        kernel_norms(query_key),
         token.segment_ids,
         token.positions,
         rope=query_key.rope,
@@ -65,12 +70,18 @@ def _append_token_on_kernel(token: _Token, backend: Backend) -> tuple[KeyCache, 
 
 @dataclasses.dataclass(frozen=True)
 class CachedAttention:
-    """One call of a layer on its rows of a cache. The attention is computed in the cache's dtype."""
+    """One call of a layer on its rows of a cache."""
 
     rows: KeyRows[KeyCache]
     query_key: QueryKey
     attend: Callable[..., Any]  # `flash_attention` with the layer's options, which keywords override
     context: Context
+    dtype: DTypeLike  # of the attention, which is the cache's unless that has 8 bits
+
+    @property
+    def reads_in_place(self) -> bool:
+        """With replicated key heads each device copies its own heads out, which it must not do to a whole pool."""
+        return not self.context.heads.replicates_keys
 
     def run(self, projected: Projected) -> tuple[jax.Array, KeyCache]:
         rows = self.rows
@@ -82,6 +93,10 @@ class CachedAttention:
             raise ValueError(f"x has {time} tokens, and the cache has a capacity of only {rows.capacity}")
         new = NewTokens.of(rows, projected["value"], self.context.segment_ids)
         q, k, v = self._qkv(projected, new)
+        if self.context.logit_options:  # These count the keys as the cache does, so all keys must lie there.
+            after = append(rows, (k, v), new)
+            out = self._read_in_place(after, q, None, kv_lengths=after.length)
+            return self._ordered(out.astype(q.dtype), after.cache)
         out, cache = self._ordered(self._read_before_writing(q, k, v, new), rows.cache)
         after = append(dataclasses.replace(rows, cache=cache), (k, v), new)
         return nan_where_keys_are_lost(out, after, new), after.cache
@@ -90,7 +105,7 @@ class CachedAttention:
         """A draft's output, the unchanged cache, and the keys and values that `replay` will write."""
         new = NewTokens.of(self.rows, projected["value"], None)
         q, k, v = self._qkv(projected, new)
-        (finite_k, finite_v), is_bad = zero_non_finite(self._as_cached(k, v), jnp.ones(k.shape[:2], bool))
+        (finite_k, finite_v), is_bad = zero_non_finite(self.as_operands(k, v), jnp.ones(k.shape[:2], bool))
         out = nan_from_first(is_bad, self._read_before_writing(q, finite_k, finite_v, new))
         return *self._ordered(out, self.rows.cache), {"key": k, "value": v}
 
@@ -105,8 +120,8 @@ class CachedAttention:
         layout = new.layout._replace(positions=new.positions)
         return *self.query_key(projected, layout, self.context.positions), projected["value"]
 
-    def _as_cached(self, *arrays: jax.Array) -> list[jax.Array]:
-        return [array.astype(self.rows.cache.keys.dtype) for array in arrays]
+    def as_operands(self, *arrays: jax.Array) -> list[jax.Array]:
+        return [array.astype(self.dtype) for array in arrays]
 
     def _with_token(self, projected: Projected) -> tuple[KeyRows[KeyCache], jax.Array]:
         context = self.context
@@ -129,11 +144,10 @@ class CachedAttention:
     def _read_in_place(
         self, rows: KeyRows[KeyCache], q: jax.Array, is_visible: jax.Array | None, **options: object
     ) -> Any:
-        # With replicated key heads each device copies its own heads out, which it must not do to a whole pool.
-        stored = rows.stored(in_place=not self.context.heads.replicates_keys, is_visible=is_visible)
+        stored = rows.stored(in_place=self.reads_in_place, is_visible=is_visible)
         if is_visible is not None:  # The keys carry their RoPE, so their order in a ring does not matter.
             options |= {"segment_ids": (jnp.ones(q.shape[:2], jnp.int32), is_visible.astype(jnp.int32)), "window": None}
-        return self.attend(*self._as_cached(q), *stored.arrays, page_table=stored.page_table, **options)
+        return self.attend(*self.as_operands(q), *stored.arrays, page_table=stored.page_table, **options)
 
     def _read_after_writing(self, rows: KeyRows[KeyCache], q: jax.Array) -> jax.Array:
         """For one query, whose own key is in the cache. A padding token reads nothing."""
@@ -143,7 +157,7 @@ class CachedAttention:
             positions = length[:, None] - rows.window + jnp.arange(rows.window, dtype=jnp.int32)[None]
             latest = rows.gather(positions, length[:, None] > 0)
             pair = jnp.ones(q.shape[:2], jnp.int32), latest.is_token.astype(jnp.int32)
-            out = self.attend(*self._as_cached(q, *latest.arrays), segment_ids=pair, window=None)
+            out = self.attend(*self.as_operands(q, *latest.arrays), segment_ids=pair, window=None)
             return keep_or_nan(length >= 0, out)
         is_visible = None if rows.window is None else rows.among_latest(rows.window, length)
         kv_lengths = jnp.minimum(length, rows.capacity) if rows.is_ring else length
@@ -157,7 +171,7 @@ class CachedAttention:
         are copied in front of the call's own keys. A call longer than half its window copies the whole window.
         """
         rows, dtype, time = self.rows, q.dtype, q.shape[1]
-        q, k, v = self._as_cached(q, k, v)
+        q, k, v = self.as_operands(q, k, v)
         if rows.window is None:
             own = self.attend(q, k, v, segment_ids=new.layout.documents, return_lse=True)
             return self._merged_with_cached(own, q, new, None, new.cached).astype(dtype)
@@ -198,7 +212,7 @@ class CachedAttention:
         offsets = jnp.arange(reach + q.shape[1], dtype=jnp.int32)[None] - reach - leading_padding
         is_cached = offsets < 0
         oldest = self.rows.gather(new.cached[:, None] - skipped + offsets, is_cached & (offsets >= -reach))
-        (keys, values), is_bad = zero_non_finite(self._as_cached(*oldest.arrays), new.documents.max(1) > 1)
+        (keys, values), is_bad = zero_non_finite(self.as_operands(*oldest.arrays), new.documents.max(1) > 1)
 
         def joined(cached: jax.Array, own: jax.Array) -> jax.Array:
             own = jnp.pad(own, [(0, 0), (reach, 0)] + [(0, 0)] * (own.ndim - 2))
