@@ -170,7 +170,9 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
             with turns.sharing_the_gpu():
                 return InTorch(problem, peer.load(problem.case), problem.passes if peer.trains else ["forward"])
         call = peer.load(problem.case)
-        return InJax(problem, lambda inputs, **layout: call(**inputs, **{key: layout[key] for key in peer.reads & {*layout}}))
+        return InJax(
+            problem, lambda inputs, **layout: call(**inputs, **{key: layout[key] for key in peer.reads & {*layout}})
+        )
     kind = InJax if problem.case.donates is None else InPlace
     return kind(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 

@@ -35,7 +35,9 @@ class Record:
         if self.results["card"] != card:
             raise ValueError(f"{path} holds times of an {self.results['card']}, and this is an {card}")
         installed = {found.name: found.version for found in importlib.metadata.distributions()}
-        self.versions = {name: installed[name] for name in ("jax", "torch", "triton", "jax-triton") if name in installed}
+        self.versions = {
+            name: installed[name] for name in ("jax", "torch", "triton", "jax-triton") if name in installed
+        }
 
     def is_current(self, label: str, case: Case, name: str) -> bool:
         """Whether the contender has figures for this shape, from the code that is installed now."""

@@ -178,7 +178,9 @@ def test_a_draft_takes_positions():
 
 
 @pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
-@pytest.mark.parametrize(("name", "devices"), [("delta", 2), ("mamba", 4), ("linear", 4), ("paged", 4), ("paged_latent", 2)])
+@pytest.mark.parametrize(
+    ("name", "devices"), [("delta", 2), ("mamba", 4), ("linear", 4), ("paged", 4), ("paged_latent", 2)]
+)
 def test_a_pool_with_split_heads(name, devices):
     """Four devices do not divide the two key heads."""
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pallas_attn.softmax.tiles import tile_ranges
 
 from pallas_attn.softmax.mask import Band, Layout, Mask, SegmentIds
 from pallas_attn.softmax.ring_schedule import Schedule
+from pallas_attn.softmax.tiles import tile_ranges
 
 CAUSAL = Band(None, 0)
 TILE = 128

@@ -1,15 +1,11 @@
 """Masks, ragged batches and wide heads at the sizes where the Hopper kernels take each of their paths."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_attn as pa
-from pallas_attn.softmax.mosaic import masking
 from tests.softmax.problems import problem
-from tests.support.running import Draw, assert_matches, ids_from, on, over, widened
-from tests.support.sizes import assert_repeatable
+from tests.support.running import assert_matches, over
 
 pytestmark = pytest.mark.mosaic
 attention = pa.flash_attention

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pallas_attn.softmax.tiles import tile_ranges
 
 import pallas_attn as pa
 from pallas_attn.softmax import tiles
 from pallas_attn.softmax.mask import Band, Geometry, Layout, Mask, SegmentIds
+from pallas_attn.softmax.tiles import tile_ranges
 from tests.support.running import ids_from
 
 QUERIES, KEYS = 21, 27

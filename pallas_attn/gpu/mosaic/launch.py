@@ -118,12 +118,14 @@ def _build(
             kernel(input_refs, output_refs, jax.tree.map(as_views, buffers, allocated))
 
     from pallas_attn.softmax.mosaic.tune import T
+
     pair = dict(cluster=(2,), cluster_names=("pair",)) if T.get("pair") and "key" not in name else {}
     return plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=[buffers],  # type: ignore[list-item]  # any pytree will do
-        grid=(blocks,), **pair,
+        grid=(blocks,),
+        **pair,
         grid_names=("block",),
         num_threads=warpgroups,
         thread_name="warpgroup",

@@ -159,7 +159,10 @@ class Tile:
         pl.loop(whole * _TILE_ROWS, self.rows)(lambda first: copy_rows(first, 1))
 
     def load(self, buffer: Ref, barrier: Ref) -> None:
-        self._each_piece(buffer, lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier, collective_axes=self.collective_axes))
+        self._each_piece(
+            buffer,
+            lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier, collective_axes=self.collective_axes),
+        )
 
     def prefetch(self, rows: int) -> None:
         """Starts to bring this many tokens into L2."""

@@ -173,7 +173,9 @@ def _add_to_dq(
 
         def exponentiate(scores: jax.Array) -> jax.Array:
             if T.get("fma"):
-                return jnp.exp2(scores * (logits.unit * LOG2_E) - idioms.spread(lse * (logits.unit * LOG2_E), job.columns))
+                return jnp.exp2(
+                    scores * (logits.unit * LOG2_E) - idioms.spread(lse * (logits.unit * LOG2_E), job.columns)
+                )
             return logits.weights(scores, idioms.spread(lse, job.columns))
 
         # For wide heads with no cap, the other consumer's products hide the exponentials, and a branch only costs time.
@@ -203,7 +205,9 @@ def _add_to_dq(
                 sums = RowSums(jnp.zeros_like(pivots.largest))
             return pivot.update(pivots, sums, _largest_with_column(d_scores), job.streamed_tile(step) * job.columns)
 
-        updated = pivots if T.get("nopivot") else update(pivots) if T.get("inline") else _beside_wgmma(job, update, pivots)
+        updated = (
+            pivots if T.get("nopivot") else update(pivots) if T.get("inline") else _beside_wgmma(job, update, pivots)
+        )
         summed = idioms.finished(total) + dq if interpret else idioms.finished(total)
         if row_sums is not None:
             added = any_column(idioms.finished(row_sums), options.backend)
@@ -279,9 +283,11 @@ def _add_to_dk_and_dv(
     scores, slope = logits.scores(panels.transposed_product(k, q))
     statistics = wait_for_tile(statistics_ring, step)
     if not T.get("fma"):
-      weights = logits.weights(consumer.apply_mask(scores, step), idioms.per_column(statistics.at[LSE]))
+        weights = logits.weights(consumer.apply_mask(scores, step), idioms.per_column(statistics.at[LSE]))
     if T.get("fma"):
-        weights = jnp.exp2(consumer.apply_mask(scores, step) * (logits.unit * LOG2_E) - idioms.per_column(statistics.at[LSE]))
+        weights = jnp.exp2(
+            consumer.apply_mask(scores, step) * (logits.unit * LOG2_E) - idioms.per_column(statistics.at[LSE])
+        )
     rounded_weights = lax.optimization_barrier(weights.astype(dtype))
     if sum(total.shape[1] for total in sums) > 256 or job.columns > WIDTH:
         # P^T in float32 does not fit in registers beside dP^T, so dS^T is computed from the rounded copy.
@@ -348,7 +354,15 @@ def _kernel(
     consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident else T.get("regs", (232, 40))
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     take_roles(
-        *pipeline.consumer_roles(for_each_job, lambda consumer: consume(consumer, results), tiled.work, dim, consumers, consumer_registers, backend),
+        *pipeline.consumer_roles(
+            for_each_job,
+            lambda consumer: consume(consumer, results),
+            tiled.work,
+            dim,
+            consumers,
+            consumer_registers,
+            backend,
+        ),
         Role(lambda: for_each_job(pipeline.produce), producer_registers),
     )
 

@@ -38,6 +38,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.arrays import LOG2_E, reciprocal, resize, round_up
@@ -48,10 +49,9 @@ from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import EMPTY, Options, SoftmaxState, rounded, spread
 from pallas_attn.softmax.mosaic import panels, pipeline
-from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Job, Staging, TiledWork, wait_for_tile
+from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Staging, TiledWork, wait_for_tile
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
 from pallas_attn.softmax.mosaic.tune import T
-from jax.experimental import pallas as pl
 from pallas_attn.softmax.work import ForwardResults, Work
 
 _Softmax = tuple[jax.Array, jax.Array, SoftmaxState]  # P, the rescale factors and the new state
@@ -128,7 +128,11 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
         scores, _ = options.logits.scores(products)
         result = lax.optimization_barrier(softmax_of(consumer.apply_mask(scores, step), state))
         # Waiting for K at this point also stops ptxas from moving the wait for P V ahead of the softmax.
-        lax.cond(step + 1 < job.steps, lambda: keys.wait(step + 1), (lambda: None) if T.get("qreg") else consumer.prefetch_next_tile)
+        lax.cond(
+            step + 1 < job.steps,
+            lambda: keys.wait(step + 1),
+            (lambda: None) if T.get("qreg") else consumer.prefetch_next_tile,
+        )
         return result
 
     def first_products(products: Ref) -> jax.Array:
@@ -204,8 +208,8 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
         else:
             consumer.store(remainder_ref, job.buffers.staging.remainder, remainder)
     for ref, vector in zip(state_refs, state, strict=True):
-      if consumer.loads:
-        idioms.store_plain(ref.at[*job.coords.result_at, consumer.tokens], vector)
+        if consumer.loads:
+            idioms.store_plain(ref.at[*job.coords.result_at, consumer.tokens], vector)
 
 
 def _store_out(consumer: Consumer, out_ref: Ref, out: jax.Array) -> None:
@@ -232,7 +236,9 @@ def _kernel(
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     consume = functools.partial(_consume, options, initial, results)
     take_roles(
-        *pipeline.consumer_roles(for_each_job, consume, tiled.work, tiled.work.head_dims[1], consumers, consumer_registers, options.backend),
+        *pipeline.consumer_roles(
+            for_each_job, consume, tiled.work, tiled.work.head_dims[1], consumers, consumer_registers, options.backend
+        ),
         Role(lambda: for_each_job(pipeline.produce), producer_registers),
     )
 

@@ -17,7 +17,6 @@ from pallas_attn.core.arrays import chunked, resize, round_up
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.idioms import TILE, WIDTH, block
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.softmax.mosaic.tune import T
 
 _STRIP = 8
 

@@ -32,16 +32,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.core.arrays import chunked, resize, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
-from pallas_attn.gpu.mosaic.idioms import PER_ROW, TILE, WIDTH, block
+from pallas_attn.gpu.mosaic.gather import scatter_rows
+from pallas_attn.gpu.mosaic.idioms import PER_ROW, WIDTH, block
 from pallas_attn.gpu.mosaic.launch import Role
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import spread
 from pallas_attn.softmax.mosaic import masking, panels
+from pallas_attn.softmax.mosaic.panels import Panels
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler
 from pallas_attn.softmax.mosaic.tune import T
-from pallas_attn.gpu.mosaic.gather import scatter_rows
-from pallas_attn.softmax.mosaic.panels import Panels
 from pallas_attn.softmax.work import Side, TileCoords, Work
 
 # Inputs and buffers
@@ -178,8 +178,10 @@ def buffer_choices(
             loaded_with_padding=Side(barrier_for(first, clears=work.is_backward), barrier_for(second, clears=True)),
             ones=None if tiled.ones is None else idioms.tiles((1, *tiled.ones.shape), tiled.ones.dtype),
             ones_loaded=None if tiled.ones is None else plgpu.Barrier(num_arrivals=1),
-            both_free=plgpu.ClusterBarrier(collective_axes=('pair',), num_barriers=8) if T.get('pair') and not work.keys_are_resident else None,
-            turns=plgpu.Barrier(num_arrivals=1, num_barriers=consumers) if T.get('turns') else None,
+            both_free=plgpu.ClusterBarrier(collective_axes=("pair",), num_barriers=8)
+            if T.get("pair") and not work.keys_are_resident
+            else None,
+            turns=plgpu.Barrier(num_arrivals=1, num_barriers=consumers) if T.get("turns") else None,
         )
 
 

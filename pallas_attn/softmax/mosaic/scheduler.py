@@ -6,13 +6,11 @@ time, and each job's result is the same whichever block computes it.
 """
 
 import heapq
-import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_attn.core.arrays import ceil_div
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.mask import Geometry
 from pallas_attn.softmax.mosaic.tune import T

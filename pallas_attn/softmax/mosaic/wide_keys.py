@@ -127,7 +127,10 @@ def _kernel(options: Options, tiled: TiledWork, results: tuple[Ref, Ref], buffer
     dk, dv = results
     take_roles(
         Role(lambda: with_job(lambda job: _sum_dv(logits, Consumer(job, backend), buffers.exchange, dv)), 232),
-        Role(lambda: with_job(lambda job: _sum_dk(logits, Consumer(job, backend, loads=False), buffers.exchange, dk)), 232),
+        Role(
+            lambda: with_job(lambda job: _sum_dk(logits, Consumer(job, backend, loads=False), buffers.exchange, dk)),
+            232,
+        ),
         Role(lambda: with_job(pipeline.produce), 40),
     )
 
