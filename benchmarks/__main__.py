@@ -48,7 +48,7 @@ def main() -> int:
         nargs="+",
         metavar="NAME",
         choices=[*libraries, *(f"{name}@{card}" for name in libraries for card in stand_in.CARDS)],
-        help=f"those of the manual by default: {' '.join(libraries)}. NAME@80 runs with sm_80's instructions and configs",
+        help=f"the manual's by default: {' '.join(libraries)}. NAME@80 runs with sm_80's instructions and configs",
     )
     parser.add_argument(
         "--out",

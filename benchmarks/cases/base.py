@@ -21,6 +21,12 @@ def bytes_in(tree: object) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def uneven_boundaries(sequences: int, tokens: int) -> np.ndarray:
+    """The `cu_seqlens` of sequences whose lengths are log-normal, as those of real documents are."""
+    ends = np.cumsum(np.random.default_rng(0).lognormal(0, 1, sequences))
+    return np.round(np.append(0, ends) / ends[-1] * tokens).astype(np.int32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case(abc.ABC):
     """A call's shape. `few` heads are shared by groups of the `many`."""

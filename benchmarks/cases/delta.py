@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import pallas_attn
-from benchmarks.cases.base import Arrays, Case, Draw, OnAutomaticMesh, bytes_in
+from benchmarks.cases.base import Arrays, Case, Draw, OnAutomaticMesh, bytes_in, uneven_boundaries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +82,7 @@ class DeltaRagged(Delta):
         return super().inputs() | {"initial_state": states}
 
     def layout(self) -> Arrays:
-        ends = np.cumsum(np.random.default_rng(0).lognormal(0, 1, self.sequences))
-        return {"cu_seqlens": jnp.asarray(np.round(np.append(0, ends) / ends[-1] * self.time), jnp.int32)}
+        return {"cu_seqlens": jnp.asarray(uneven_boundaries(self.sequences, self.time))}
 
     def call(self, inputs: Arrays, **options: Any) -> Any:
         arguments: dict[str, Any] = inputs | options

@@ -28,6 +28,7 @@ MOST_ROWS = 64
 _SMALLEST_SPLIT = 64 * 256  # keys times their dim: one of Mosaic's tiles
 _LONG_SPLIT = 16  # of those tiles. Up to this length, uneven rows lose less time than a table of splits would take.
 _WAVES = 2  # of blocks, if the rows may differ in length
+_FINE_WAVES = 4  # the same if the rows alone fill more than one wave, where a long split could start last
 _PREFILL_TILE = 128  # about how many queries a block takes, if they are not folded
 _PREFILL_OVERHEAD = 768  # such a block's start, stores and merge take as long as streaming this many keys
 _MOST_PREFILL_SPLITS = 16
@@ -129,8 +130,9 @@ def decoding_splits(work: Work, mask: Mask, blocks: int, is_wanted: jax.Array | 
     is_long = min(keys, mask.extent or keys) > each * smallest * _LONG_SPLIT
     if mask.batch == 1 or not is_long or (lengths := _visible_keys(mask)) is None:
         return Splits.even(mask.batch, each)
-    share = ceil_div(blocks, key_heads)
-    return Splits.by_length(lengths, max(_WAVES * share - mask.batch, share), 4 * smallest, is_wanted)
+    of_wave = max(blocks // key_heads, 1)
+    extra = _WAVES * of_wave - mask.batch if mask.batch <= of_wave else _FINE_WAVES * of_wave
+    return Splits.by_length(lengths, extra, 4 * smallest, is_wanted)
 
 
 def prefill_splits(work: Work, mask: Mask, cores: int) -> Splits | None:

@@ -97,17 +97,20 @@ def _cudnn_declines(call: Call, backend: Backend) -> Refusal | None:
 
 def _mosaic_declines(call: Call, backend: Backend) -> Refusal | None:
     _, k, v, bias, _ = call.inputs
-    if bias is not None or call.layout.mask is not None:
-        return Unsupported("it takes no dense mask or bias")
-    if call.layout.key_range is not None or call.layout.cu_seqlens is not None:
-        return Unsupported("it takes no key_range or cu_seqlens")
+    if bias is not None:
+        return Unsupported("it takes no bias")
     if call.layout.page_table is not None and (k.shape[1] % 8 or k.shape[3] % 8 or v.shape[3] % 8):
         return Unsupported("it reads pools in place only if the page size and the head dims are multiples of 8")
     return refusals.of_mosaic(backend, v.dtype) or refusals.too_wide(k.shape[3], v.shape[3], limit=512)
 
 
 def _triton_declines(call: Call, backend: Backend) -> Refusal | None:
-    return compilers.declines(backend) or refusals.too_wide(call.inputs.k.shape[3], call.inputs.v.shape[3], limit=256)
+    q, k, v, _, _ = call.inputs
+    if refusal := compilers.declines(backend) or refusals.too_wide(k.shape[3], v.shape[3], limit=512):
+        return refusal
+    if max(k.shape[3], v.shape[3]) > 256 and q.dtype.itemsize == 4:
+        return Unsupported("float32 tiles with a head dim over 256 do not fit in shared memory")
+    return None
 
 
 def _load_cudnn() -> Attention:

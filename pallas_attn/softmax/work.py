@@ -259,7 +259,7 @@ class Work:
     @property
     def has_static_ranges(self) -> bool:
         """Whether each block's `KeyTileRange` is known at trace time."""
-        return self.visible is None and self.streamed_lengths is None and not self.is_ragged
+        return self.visible is None and not self.has_real_ranges
 
     def length_at(self, coords: TileCoords) -> Index:
         """How many streamed tokens the row has, outside a ragged batch."""
@@ -272,6 +272,11 @@ class Work:
             return 0, self.resident_tokens
         span = self.ragged.span_of(coords.sequence)
         return span.own_start, span.own_stop
+
+    @property
+    def has_real_ranges(self) -> bool:
+        """Whether `real_range` may leave out any token."""
+        return self.streamed_lengths is not None or self.is_ragged
 
     def real_range(self, coords: TileCoords) -> tuple[Index, Index]:
         """The start and the stop of the streamed tokens that the block may read. The others may hold NaN."""

@@ -34,7 +34,7 @@ def test_a_key_range_is_a_mask():
     )
 
 
-@over("xla", "triton")
+@over("xla", "triton", "mosaic")
 def test_gradients_with_a_key_range_and_the_largest_logit(implementation):
     inputs = problem(300, heads=2, key_dim=16) | {"sinks": np.float32([9, -1])}
     options = {"key_range": uneven_ranges(300), "return_lse": True, "return_max_logit": True}
@@ -43,7 +43,7 @@ def test_gradients_with_a_key_range_and_the_largest_logit(implementation):
     np.testing.assert_allclose(largest, np.where(as_mask(*options["key_range"], 300), logits, -9).max((2, 3)), 1e-5)
 
 
-@over("triton")
+@over("triton", "mosaic")
 def test_gradients_with_a_mask_of_hidden_partial_and_full_tiles(implementation):
     mask = np.kron(np.int32([[[1, 0, 1], [0, 0, 1]], [[1, 0, 0], [1, 0, 1]]]), np.ones((128, 128))) > 0
     mask[0, 5, 7] = False

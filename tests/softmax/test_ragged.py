@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from tests.softmax.problems import problem
+from tests.softmax.problems import problem, tiled_implementations_quickly
 from tests.support.running import Draw, assert_matches, differentiate, on, over, widened
 
 attention = pa.flash_attention
 BOUNDARIES = np.int32([0, 1, 1, 140, 143, 144, 190])  # of 200 tokens
 LENGTHS = np.int32([77, 9, 160, 2, 150, 46])  # the fourth has fewer keys than queries
-ragged_implementations = over("xla", "triton")
 
 
 def with_caches(**sizes):
@@ -46,7 +45,7 @@ def test_the_reference_is_one_call_for_each_sequence(lengths):
     assert (out[:, 190:] == 0).all() and (lse[:, 190:] == -np.inf).all()
 
 
-@ragged_implementations
+@tiled_implementations_quickly
 @pytest.mark.parametrize("lengths", [None, LENGTHS], ids=["own keys", "caches"])
 def test_gradients_and_a_nan_that_stays_in_its_sequence(implementation, lengths):
     sizes = {"heads": 2, "key_dim": 16}
@@ -74,26 +73,29 @@ def every_option(keys, rows):
     return options | {"soft_cap": 5.0, "return_lse": True, "return_max_logit": True}
 
 
-@ragged_implementations
+@tiled_implementations_quickly
 def test_every_option_with_gradients(implementation):
-    inputs = problem(200, heads=4, key_heads=2, key_dim=16, dtype="float16")
-    inputs |= {"bias": Draw().normal(200, 200), "sinks": Draw().normal(4)}
+    inputs = problem(200, heads=4, key_heads=2, key_dim=16, dtype="float16") | {"sinks": Draw().normal(4)}
+    if implementation != "mosaic":  # which takes no bias
+        inputs["bias"] = Draw().normal(200, 200)
     assert_matches(implementation, attention, inputs, cu_seqlens=BOUNDARIES, **every_option(200, 1))
 
 
-@ragged_implementations
+@tiled_implementations_quickly
 @pytest.mark.parametrize("has_options", [False, True], ids=["plain", "every option"])
 def test_prompts_and_single_tokens_in_pages(implementation, has_options):
     inputs = with_caches(heads=4, key_heads=2, key_dim=16) | {"sinks": Draw().normal(4)}
     options = {"cu_seqlens": BOUNDARIES, "kv_lengths": LENGTHS, "causal": True, "return_lse": True}
     if has_options:
+        options |= every_option(160, 6) | {"sinks": None}
+    if has_options and implementation != "mosaic":  # which takes neither of these
         inputs |= {name: inputs[name].astype(jnp.float8_e4m3fn) for name in "kv"}
-        options |= every_option(160, 6) | {"bias": Draw().normal(4, 1, 160), "sinks": None}
+        options["bias"] = Draw().normal(4, 1, 160)
     want = attention(**widened(inputs) | options, implementation="reference")
     pa.testing.assert_close(on(implementation, attention)(**in_pages(inputs, 16) | options), want)
 
 
-@over("reference", "xla", "triton")
+@over("reference", "xla", "triton", "mosaic on a GPU")
 def test_traced_values_that_are_out_of_range_give_nan(implementation):
     inputs = in_pages(with_caches(key_dim=16), 32)
     run = jax.jit(on(implementation, attention, causal=True))

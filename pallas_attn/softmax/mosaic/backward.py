@@ -67,6 +67,7 @@ from pallas_attn.softmax.mosaic.pipeline import (
     Consumer,
     Job,
     TiledWork,
+    statistic,
     wait_for_tile,
 )
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
@@ -235,8 +236,7 @@ def _sum_dq(options: Options, consumer: Consumer, results: QueryGradients) -> No
         delta = _compute_delta(consumer, given, d_lse, options.backend)
         if given.correction is not None:
             delta += idioms.load_vector(given.correction.at[own])
-        if consumer.loads:
-            idioms.store_plain(results.delta.at[own], delta)
+        consumer.store_vectors(results.delta, delta)
         scaled_delta = delta if loss_scale is None else delta * loss_scale
 
     if T.get("qreg"):
@@ -250,11 +250,10 @@ def _sum_dq(options: Options, consumer: Consumer, results: QueryGradients) -> No
 
     factor, _ = logits.gradient_factors(loss_scale)
     dq, pivots = dq * factor, pivot.unscaled(pivots, logits, loss_scale)
-    if results.pivots is not None and consumer.loads:
-        for ref, vector in zip(jax.tree.leaves(results.pivots), jax.tree.leaves(pivots), strict=True):
-            idioms.store_plain(ref.at[own], vector)
+    if results.pivots is not None:
+        consumer.store_vectors(results.pivots, pivots)
     if given is not None and not T.get("nogather"):
-        keys = consumer.own_columns_of(job.work.k.at[job.row, :, lax.div(job.head, job.work.group)])
+        keys = consumer.own_columns_of(job.work.k.at[job.streamed_row, :, lax.div(job.head, job.work.group)])
         # A row with no pivot reads the first key, which may be padding.
         pivot_keys = gather_rows(keys, pivots.key, options.backend).astype(jnp.float32)
         sink_weights = None if given.sink_weights is None else idioms.load_vector(given.sink_weights.at[own])
@@ -283,11 +282,9 @@ def _add_to_dk_and_dv(
     scores, slope = logits.scores(panels.transposed_product(k, q))
     statistics = wait_for_tile(statistics_ring, step)
     if not T.get("fma"):
-        weights = logits.weights(consumer.apply_mask(scores, step), idioms.per_column(statistics.at[LSE]))
+        weights = logits.weights(consumer.apply_mask(scores, step), statistic(statistics, LSE))
     if T.get("fma"):
-        weights = jnp.exp2(
-            consumer.apply_mask(scores, step) * (logits.unit * LOG2_E) - idioms.per_column(statistics.at[LSE])
-        )
+        weights = jnp.exp2(consumer.apply_mask(scores, step) * (logits.unit * LOG2_E) - statistic(statistics, LSE))
     rounded_weights = lax.optimization_barrier(weights.astype(dtype))
     if sum(total.shape[1] for total in sums) > 256 or job.columns > WIDTH:
         # P^T in float32 does not fit in registers beside dP^T, so dS^T is computed from the rounded copy.
@@ -303,7 +300,7 @@ def _add_to_dk_and_dv(
             return idioms.finished(d_weights, pending)
 
         d_weights = idioms.with_accumulators(start_dp_and_dv, job.columns)
-        delta = idioms.per_column(statistics.at[DELTA])
+        delta = statistic(statistics, DELTA)
         d_scores = score_gradients(weights.astype(jnp.float32), d_weights, delta, slope, loss_scale)
         # dK += dS^T Q
         panels.add_product(dk, d_scores.astype(dtype), q)

@@ -180,7 +180,7 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
         return _rescaled(options, out, rescale), weights.astype(out_ref.dtype), state, None
 
     # The prologue computes the first tile's P, and the loop takes the other tiles.
-    starts = EMPTY if initial is None else (ref[job.row, job.head] for ref in initial)
+    starts = EMPTY if initial is None else (ref[job.coords.sequence, job.head] for ref in initial)
     state = SoftmaxState(*(plgpu.layout_cast(jnp.full(WIDTH, value, jnp.float32), PER_ROW) for value in starts))
     weights, owed, state = softmax(idioms.with_accumulators(first_products, job.columns), first, state)
     carry = consumer.zeros_for(out_ref), weights.astype(out_ref.dtype), state, owed if T.get("late") else None
@@ -207,14 +207,12 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
             _store_out(consumer, remainder_ref, remainder)
         else:
             consumer.store(remainder_ref, job.buffers.staging.remainder, remainder)
-    for ref, vector in zip(state_refs, state, strict=True):
-        if consumer.loads:
-            idioms.store_plain(ref.at[*job.coords.result_at, consumer.tokens], vector)
+    consumer.store_vectors(state_refs, state)
 
 
 def _store_out(consumer: Consumer, out_ref: Ref, out: jax.Array) -> None:
     """Stores O in strips of columns as wide as its staging buffer, which is usually all of it."""
-    if T.get("direct") or consumer.columns is not None:
+    if consumer.stores_directly:
         return consumer.store_directly(out_ref, out)
     buffers = consumer.job.buffers.staging.out or consumer.job.buffers.resident.q_or_k
     width = sum(panel.shape[-1] for panel in tma.tiled(buffers))
@@ -281,7 +279,7 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
         tiled = pipeline.with_ones(tiled, columns)
     results = tiled.work.forward_results(rows)
     stagings = _staging_choices(tiled.work.q, results, consumers, is_persistent=scheduler is not None)
-    if is_wide or T.get("direct"):
+    if is_wide or work.is_ragged or T.get("direct"):
         stagings = [Staging()]
     choices_for = functools.partial(pipeline.buffer_choices, tiled, columns, consumers=consumers, readers=readers)
     choices = choices_for(stagings=stagings)

@@ -24,7 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.arrays import keep, reciprocal, resize, round_up
 from pallas_attn.gpu.mosaic import idioms
-from pallas_attn.gpu.mosaic.launch import launch
+from pallas_attn.gpu.mosaic.launch import launch_in_place
 from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.softmax.algebra import Logits, Options, SoftmaxState
 from pallas_attn.softmax.decoding import SplitResults
@@ -89,8 +89,15 @@ def merge(splits: SplitResults, options: Options) -> tuple[jax.Array, SoftmaxSta
     # In a strip of 128 columns, each thread has one. A narrow strip takes wgmma's layout of a row vector, in which
     # four threads hold the columns and the others hold copies.
     strip = _THREADS if width % _THREADS == 0 else math.gcd(width, 16)
-    kernel = functools.partial(_kernel, options.logits, strip)
-    out, state = launch(
-        kernel, "softmax_merge", splits, splits.results(), None, splits.blocks(strip), 1, options.backend
+    out, state = splits.into or splits.results()
+    out, state = launch_in_place(
+        functools.partial(_kernel, options.logits, strip),
+        name="softmax_merge",
+        inputs=dataclasses.replace(splits, into=None),
+        outputs=(out if splits.into is None else resize(out, {-1: width}), state),
+        buffers=None,
+        blocks=splits.blocks(strip),
+        warpgroups=1,
+        backend=options.backend,
     )
     return resize(out, {-1: value_dim}), state

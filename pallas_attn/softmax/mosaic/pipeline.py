@@ -18,8 +18,10 @@ differ in what their consumers compute, which is in their own files. This file h
 """
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,7 +31,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.core.arrays import chunked, resize, round_up
+from pallas_attn.core.arrays import Tree, chunked, keep, resize, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.gather import scatter_rows
@@ -56,7 +58,8 @@ class TiledWork(NamedTuple):
 
     work: Work
     has_padding: Ref  # [batch, streamed tiles]: which tiles hold padding. It is None unless the call is packed.
-    streamed_statistics: Ref = None  # [batch, heads, streamed tiles, 2, columns], if the queries are streamed
+    mask_words: Ref  # a dense mask, as `masking.pack` gives it
+    streamed_statistics: Ref = None  # [batch, heads, streamed tiles, 2 * columns], if the queries are streamed
     ones: Ref = None  # [8, columns], if the kernel sums rows by a product: see `with_ones`
 
 
@@ -67,16 +70,20 @@ def tiled_work(work: Work, rows: int, columns: int, backend: Backend) -> TiledWo
         real = resize(work.real_streamed.astype(jnp.int32), {1: round_up(work.real_streamed.shape[1], columns)})
         has_padding = chunked(~work.real_streamed, columns, axis=1).any(2).astype(jnp.int32)
     resident, streamed = jax.tree.map(lambda array: tma.operand(array, backend), (work.resident, work.streamed))
-    work = dataclasses.replace(work.in_tiles(rows, columns), resident=resident, streamed=streamed, real_streamed=real)
+    words = None
+    if work.mask is not None:
+        words = masking.pack(work.mask.mT if work.keys_are_resident else work.mask, rows, columns)
+    work = work.in_tiles(rows, columns)
+    work = dataclasses.replace(work, resident=resident, streamed=streamed, real_streamed=real, mask=None)
     if (given := work.delta_inputs) is not None:
         out, remainder = tma.operand(given.out, backend), tma.operand(given.remainder, backend)
         work = dataclasses.replace(work, delta_inputs=given._replace(out=out, remainder=remainder))
     if not work.keys_are_resident:
-        return TiledWork(work, has_padding)
+        return TiledWork(work, has_padding, words)
     # The lse and delta stream with their queries. Interleaved by tile, they need only one copy for each step.
     assert work.statistics is not None
     vectors = [chunked(vector, columns, axis=2) for vector in (work.statistics.lse, work.statistics.delta)]
-    return TiledWork(dataclasses.replace(work, statistics=None), has_padding, jnp.stack(vectors, 3))
+    return TiledWork(dataclasses.replace(work, statistics=None), has_padding, words, jnp.concatenate(vectors, 3))
 
 
 def has_wide_heads(work: Work) -> bool:
@@ -149,7 +156,7 @@ def buffer_choices(
     work = tiled.work
     swizzled = math.gcd(columns, WIDTH)
     resident = jax.tree.map(lambda array: panels.allocate(array, consumers, WIDTH, swizzled=swizzled), work.resident)
-    has_padding = work.real_streamed is not None or work.streamed_lengths is not None
+    has_padding = work.real_streamed is not None or work.has_real_ranges
     runs = columns // _run_length(work, columns)
 
     def ring_for(array: Ref, depth: int) -> Ring[Panels]:
@@ -218,6 +225,7 @@ class Job:
         self.columns = tma.tiled(buffers.rings.q_or_k.slots[0]).shape[1]  # the tokens in a streamed tile
         self.coords = self.coords_of(lax.axis_index("block") if persistent is None else persistent.job)
         self.row = self.coords.row
+        self.streamed_row = self.coords.streamed_row
         self.head = self.coords.head
         self.tile_range = self.work.tile_range_at(self.coords, self.consumers * WIDTH, self.columns)
         # An empty range takes one fully masked tile, so that every loop can assume at least one step.
@@ -236,33 +244,44 @@ class Job:
     def when_last(self, action: Callable[[], None]) -> None:
         pl.when(True if self.persistent is None else self.persistent.next_job < 0)(action)
 
-    def streamed_tile(self, step: jax.Array) -> jax.Array:
+    def position(self, step: jax.Array) -> jax.Array:
+        """The step's place in the tile range."""
         return self.tile_range.start + (step if self.work.streamed_heads == 1 else lax.rem(step, self.tiles))
 
-    def real_range(self) -> tuple[Index, jax.Array]:
-        """The start and the stop of the streamed tokens that are not padding, in a call with lengths and no packing."""
-        length = self.work.streamed_lengths[self.row]
-        pages = self.work.pages
-        return 0 if pages is None or pages.reach is None else length - pages.reach, length
+    def streamed_tile(self, step: jax.Array) -> jax.Array:
+        return self.work.streamed_tile_at(self.coords, self.position(step))
+
+    def heads(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The step's query head, and its streamed head."""
+        return self.work.heads_of(self.head, lax.div(step, self.tiles))
+
+    def leaves_real_range(self, tile: jax.Array) -> jax.Array:
+        """Whether a streamed tile has tokens past the row's length, or of another sequence."""
+        start, stop = self.work.real_range(self.coords)
+        return (start > tile * self.columns) | (stop < (tile + 1) * self.columns)
 
 
 def for_each_job(
     tiled: TiledWork, scheduler: TileScheduler | None, buffers: Buffers, body: Callable[[Job], None]
 ) -> None:
     """The outer loop of every warpgroup."""
+    own, busy = lax.axis_index("block"), tiled.work.busy_blocks(buffers.resident_loaded.shape[0] * WIDTH)
     if scheduler is None:
-        busy = tiled.work.busy_blocks(buffers.resident_loaded.shape[0] * WIDTH)
-        pl.when(isinstance(busy, int) or lax.axis_index("block") < busy)(lambda: body(Job(tiled, buffers)))
+        pl.when(isinstance(busy, int) or own < busy)(lambda: body(Job(tiled, buffers)))
         return
+
+    def if_busy(job: jax.Array) -> jax.Array:
+        """A block's jobs have rising indices, so its first spare one ends its list."""
+        return job if isinstance(busy, int) else jnp.where(job < busy, job, -1)
 
     def run_job(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         index, first_step = carry
-        next_job = scheduler.next_jobs[index]
+        next_job = if_busy(scheduler.next_jobs[index])
         job = Job(tiled, buffers, PersistentTile(index, next_job, first_step))
         body(job)
         return next_job, first_step + job.steps
 
-    lax.while_loop(lambda carry: carry[0] >= 0, run_job, (scheduler.first_jobs[lax.axis_index("block")], jnp.int32(0)))
+    lax.while_loop(lambda carry: carry[0] >= 0, run_job, (if_busy(scheduler.first_jobs[own]), jnp.int32(0)))
 
 
 # The producer
@@ -272,9 +291,9 @@ def _locate_runs(job: Job, tile: jax.Array) -> list[tuple[jax.Array, jax.Array]]
     """Where each contiguous run of a streamed tile starts: (row, token), or (page, offset) in a pool."""
     first = tile * job.columns
     if job.work.pages is None:
-        return [(job.row, first)]
+        return [(job.streamed_row, first)]
     starts = range(0, job.columns, _run_length(job.work, job.columns))
-    return [job.work.pages.locate(job.work.k, job.row, first + start) for start in starts]
+    return [job.work.pages.locate(job.work.k, job.streamed_row, first + start) for start in starts]
 
 
 def _clear_padding(job: Job, slot: Panels, tile: jax.Array) -> None:
@@ -286,13 +305,16 @@ def _clear_padding(job: Job, slot: Panels, tile: jax.Array) -> None:
     @pl.loop(0, job.columns // swizzled)
     def _(part: jax.Array) -> None:
         tokens = pl.ds(tile * job.columns + part * swizzled, swizzled)
+        conditions = []
         if job.work.real_streamed is not None:
-            flags = plgpu.load(job.work.real_streamed.at[job.row, tokens], layout=layout.reduce(1), optimized=False)
-            is_real = plgpu.layout_cast(lax.broadcast_in_dim(flags, shape, [0]), layout) > 0
-        else:
+            view = job.work.real_streamed.at[job.streamed_row, tokens]
+            flags = plgpu.load(view, layout=layout.reduce(1), optimized=False)
+            conditions += [plgpu.layout_cast(lax.broadcast_in_dim(flags, shape, [0]), layout) > 0]
+        if job.work.has_real_ranges:
             rows = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-            start, stop = job.real_range()
-            is_real = (rows >= start - tokens.start) & (rows < stop - tokens.start)
+            start, stop = job.work.real_range(job.coords)
+            conditions += [rows >= start - tokens.start, rows < stop - tokens.start]
+        is_real = functools.reduce(operator.and_, conditions)
         for strip in panels.strips(tma.tiled(slot), swizzled):
             view = strip.at[block(part, swizzled)]
             values = plgpu.load(view, layout=layout)
@@ -324,11 +346,36 @@ def _fill_slot(job: Job, ring: Ring[Panels], runs: list[tma.Tile], step: jax.Arr
 
     if with_padding is None:
         fetch()
-    elif job.tiled.has_padding is not None:
-        lax.cond(job.tiled.has_padding[job.row, tile] != 0, fetch_and_clear, fetch)
+        return
+    conditions = [job.leaves_real_range(tile)] if job.work.has_real_ranges else []
+    if job.tiled.has_padding is not None:
+        conditions.append(job.tiled.has_padding[job.streamed_row, tile] != 0)
+    lax.cond(functools.reduce(operator.or_, conditions), fetch_and_clear, fetch)
+
+
+def _fill_statistics(job: Job, ring: Ring[Ref], head: jax.Array, step: jax.Array) -> None:
+    """`_fill_slot` for the lse and delta. In a ragged batch, those of other sequences become 0, as they may be NaN."""
+    ring.wait_for_release(step - ring.depth)
+    tile = job.streamed_tile(step)
+    statistics = job.tiled.streamed_statistics.at[job.streamed_row, head, tile]
+
+    def fetch() -> None:
+        plgpu.copy_gmem_to_smem(statistics, ring.at(step), ring.barrier(step))
+
+    def fetch_and_clear() -> None:
+        start, stop = job.work.real_range(job.coords)
+        for part in range(2 * job.columns // WIDTH):
+            entries = part * WIDTH + plgpu.broadcasted_iota(jnp.int32, (WIDTH,), 0, layout=PER_ROW)
+            tokens = tile * job.columns + (entries & (job.columns - 1))
+            values = idioms.load_vector(statistics.at[block(part)])
+            idioms.store_plain(ring.at(step).at[block(part)], keep((tokens >= start) & (tokens < stop), values))
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(ring.barrier(step))
+
+    if job.work.is_ragged:
+        lax.cond(job.leaves_real_range(tile), fetch_and_clear, fetch)
     else:
-        start, stop = job.real_range()
-        lax.cond((start > tile * job.columns) | (stop < (tile + 1) * job.columns), fetch_and_clear, fetch)
+        fetch()
 
 
 def produce(job: Job) -> None:
@@ -347,15 +394,13 @@ def produce(job: Job) -> None:
     @pl.loop(0, job.steps)
     def _(step: jax.Array) -> None:
         tile = job.streamed_tile(step)
-        _, head = job.work.heads_of(job.head, lax.div(step, job.tiles))
+        _, head = job.heads(step)
         starts = _locate_runs(job, tile)
         streams = zip((rings.q_or_k, rings.do_or_v), job.work.streamed, job.buffers.loaded_with_padding, strict=True)
         for ring, array, with_padding in streams:
             _fill_slot(job, ring, [tma.Tile(array, row, token, head) for row, token in starts], step, with_padding)
         if rings.statistics is not None:
-            rings.statistics.wait_for_release(step - rings.statistics.depth)
-            statistics = job.tiled.streamed_statistics.at[job.row, head, tile]
-            plgpu.copy_gmem_to_smem(statistics, rings.statistics.at(step), rings.statistics.barrier(step))
+            _fill_statistics(job, rings.statistics, head, step)
 
     @job.when_last
     def _() -> None:
@@ -370,6 +415,11 @@ def wait_for_tile(ring: Ring[Ref], step: jax.Array) -> Ref:
     """Waits until the step's tile has arrived, and returns it as an operand for wgmma."""
     ring.wait(step)
     return tma.tiled(ring.operand(step))
+
+
+def statistic(statistics: Ref, which: int) -> jax.Array:
+    """A tile that holds the `LSE` or the `DELTA` of each streamed query all along its column."""
+    return idioms.per_column(statistics.at[block(which, statistics.shape[0] // 2)])
 
 
 class Consumer:
@@ -449,20 +499,40 @@ class Consumer:
     def apply_mask(self, scores: jax.Array, step: jax.Array) -> jax.Array:
         """Sets the hidden scores to -inf. A full tile has none, and skips the work."""
         job = self.job
-        tile = job.streamed_tile(step)
+        position = job.position(step)
 
         def masked(scores: jax.Array) -> jax.Array:
+            tile = job.streamed_tile(step)
             first = tile * job.columns
             # In split-K, the one tile that an empty range takes may be visible, but it belongs to another split.
             stop = jnp.where(job.tile_range.start < job.tile_range.stop, self.visible.stop, 0)
-            scores = masking.hide(scores, masking.of_range(self.visible.start - first, stop - first, job.columns))
-            if self.visible.streamed_ids is not None and not T.get("noids"):
-                ids = idioms.per_column(self.visible.streamed_ids.at[job.row, block(tile, job.columns)])
-                scores = jnp.where(ids == idioms.spread(self.visible.resident_ids, job.columns), scores, -jnp.inf)
-            return scores
+            words = masking.of_range(self.visible.start - first, stop - first, job.columns)
+            if job.tiled.mask_words is not None:
+                head, _ = job.heads(step)
+                words &= masking.load(job.tiled.mask_words, job.row, head, tile, self.tokens.start)
+            return self._hide_by_streamed_tokens(masking.hide(scores, words), tile)
 
-        is_full = (tile >= job.tile_range.full_start) & (tile < job.tile_range.full_stop)
+        is_full = (position >= job.tile_range.full_start) & (position < job.tile_range.full_stop)
         return lax.cond(is_full, lambda scores: scores, masked, scores)
+
+    def _hide_by_streamed_tokens(self, scores: jax.Array, tile: jax.Array) -> jax.Array:
+        """Applies the streamed tokens' segment ids, and the ranges of streamed queries."""
+        job, visible = self.job, self.visible
+
+        def of_columns(ref: Ref) -> jax.Array:
+            return idioms.per_column(ref.at[job.streamed_row, block(tile, job.columns)])
+
+        def compare_ids(scores: jax.Array) -> jax.Array:
+            is_own = of_columns(visible.streamed_ids) == idioms.spread(visible.resident_ids, job.columns)
+            return jnp.where(is_own, scores, -jnp.inf)
+
+        if visible.streamed_start is not None:
+            keys = idioms.spread(self.token_indices(), job.columns)
+            scores = jnp.where(keys >= of_columns(visible.streamed_start), scores, -jnp.inf)
+            scores = jnp.where(keys < of_columns(visible.streamed_stop), scores, -jnp.inf)
+        if visible.streamed_ids is None:
+            return scores
+        return lax.cond(job.work.compares_ids(job.coords), compare_ids, lambda scores: scores, scores)
 
     def store(self, result: Ref, buffers: Panels, tile: jax.Array, first_column: int = 0) -> None:
         """Writes the resident tokens' rows of `result` by TMA, staged in this consumer's part of `buffers`."""
@@ -472,21 +542,40 @@ class Consumer:
         plgpu.commit_smem()
         panels.store(tma.Tile(result, row, self.tokens.start, head, first_column), self._own(buffers))
 
-    def stored_tokens(self, length: int) -> jax.Array:
+    @property
+    def stores_directly(self) -> bool:
+        """TMA stores whole tiles from a buffer. Wide heads leave no room for one, and a ragged tile has other owners."""
+        return self.columns is not None or self.job.work.is_ragged or bool(T.get("direct"))
+
+    def _own_tokens(self) -> jax.Array:
+        """The resident tokens' indices, with -1 for those whose results this job may not store."""
         tokens = self.token_indices()
-        return jnp.where(tokens < length, tokens, -1)
+        start, stop = self.job.work.own_range(self.job.coords)
+        return jnp.where((tokens >= start) & (tokens < stop), tokens, -1)
 
     def store_directly(self, result: Ref, tile: jax.Array) -> None:
+        """Writes the resident tokens' rows of `result` straight from registers."""
         row, head = self.job.coords.result_at
         matrix = self.own_columns_of(result.at[row, :, head])
-        scatter_rows(matrix, self.stored_tokens(result.shape[1]), idioms.narrow(tile, result.dtype), self.backend)
+        scatter_rows(matrix, self._own_tokens(), idioms.narrow(tile, result.dtype), self.backend)
+
+    def store_vectors(self, results: Tree, vectors: Tree) -> None:
+        """Writes a value for each resident query, into [batch, heads, queries] arrays of whole tiles."""
+        if not self.loads:
+            return
+        for result, vector in zip(jax.tree.leaves(results), jax.tree.leaves(vectors), strict=True):
+            of_head = result.at[self.job.coords.result_at]
+            if self.job.work.is_ragged:
+                scatter_rows(of_head, self._own_tokens(), vector, self.backend)
+            else:
+                idioms.store_plain(of_head.at[self.tokens], vector)
 
     def store_gradient(self, result: Ref, buffers: Panels, gradient: jax.Array) -> None:
         """Like `store`. A float32 result is a partial sum in whole tiles, and is written straight from registers."""
         # Resident padding is not zeroed on loading. A NaN in it affects only its own row, which is zeroed here.
         is_real = spread(self.visible.start, gradient) < spread(self.visible.stop, gradient)
         gradient = jnp.where(is_real, gradient, 0.0)
-        if result.dtype == jnp.float32 or T.get("direct") or self.columns is not None:
+        if result.dtype == jnp.float32 or self.stores_directly:
             self.store_directly(result, gradient)
         else:
             self.store(result, buffers, gradient)

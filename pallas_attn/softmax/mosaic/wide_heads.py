@@ -33,7 +33,7 @@ from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import Logits, score_gradients
 from pallas_attn.softmax.mosaic import panels
 from pallas_attn.softmax.mosaic.panels import Panels
-from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, wait_for_tile
+from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, statistic, wait_for_tile
 
 
 def _statistics_ring(consumer: Consumer) -> Ring[Ref]:
@@ -63,7 +63,7 @@ def sum_dv(logits: Logits, consumer: Consumer, result: Ref) -> None:
         # S^T = K Q^T
         scores, _ = logits.scores(panels.transposed_product(consumer.resident().q_or_k, q))
         rings.q_or_k.release(step)
-        lse = idioms.per_column(wait_for_tile(_statistics_ring(consumer), step).at[LSE])
+        lse = statistic(wait_for_tile(_statistics_ring(consumer), step), LSE)
         weights = logits.weights(consumer.apply_mask(scores, step), lse)
         # dV += P^T dO
         dv = _add_product(consumer, step, dv, weights, wait_for_tile(rings.do_or_v, step))
@@ -90,8 +90,8 @@ def sum_dk(logits: Logits, consumer: Consumer, result: Ref) -> None:
         # S^T = K Q^T
         scores, slope = logits.scores(panels.transposed_product(k, q))
         statistics = wait_for_tile(_statistics_ring(consumer), step)
-        weights = logits.weights(consumer.apply_mask(scores, step), idioms.per_column(statistics.at[LSE]))
-        d_scores = score_gradients(weights, d_weights, idioms.per_column(statistics.at[DELTA]), slope, loss_scale)
+        weights = logits.weights(consumer.apply_mask(scores, step), statistic(statistics, LSE))
+        d_scores = score_gradients(weights, d_weights, statistic(statistics, DELTA), slope, loss_scale)
         # dK += dS^T Q
         dk = _add_product(consumer, step, dk, d_scores, q)
         rings.q_or_k.release(step)

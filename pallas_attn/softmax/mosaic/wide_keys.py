@@ -42,7 +42,7 @@ from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import Logits, Options, score_gradients
 from pallas_attn.softmax.mosaic import panels, pipeline
-from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, TiledWork, wait_for_tile
+from pallas_attn.softmax.mosaic.pipeline import DELTA, LSE, Consumer, TiledWork, statistic, wait_for_tile
 from pallas_attn.softmax.work import Work
 
 
@@ -63,7 +63,7 @@ def _sum_dv(logits: Logits, consumer: Consumer, exchange: Ring[Ref], result: Ref
         # S^T = K Q^T
         scores, slope = logits.scores(panels.transposed_product(consumer.resident().q_or_k, q))
         rings.q_or_k.release(step)
-        lse = idioms.per_column(wait_for_tile(statistics, step).at[LSE])
+        lse = statistic(wait_for_tile(statistics, step), LSE)
         weights = logits.weights(consumer.apply_mask(scores, step), lse)
         exchange.wait_for_release(step - exchange.depth)
         exchange.at(step)[...] = weights if slope is None else weights * slope
@@ -100,7 +100,7 @@ def _sum_dk(logits: Logits, consumer: Consumer, exchange: Ring[Ref], result: Ref
         # dP^T = V dO^T
         d_weights = panels.transposed_product(consumer.resident().do_or_v, d_out)
         rings.do_or_v.release(step)
-        delta = idioms.per_column(wait_for_tile(statistics, step).at[DELTA])
+        delta = statistic(wait_for_tile(statistics, step), DELTA)
         weights = idioms.load_tile(wait_for_tile(exchange, step))
         d_scores = score_gradients(weights, d_weights, delta, None, loss_scale)
         q = wait_for_tile(rings.q_or_k, step)
