@@ -109,8 +109,8 @@ class Tile:
     first_token: Index
     head: Index
     first_column: Index = 0
-    collective_axes: str | None = None
     rows: jax.Array | None = None  # how many a store writes, if not all
+    collective_axes: str | None = None
 
     def _view(self, first_row: Index, rows: int, first_column: int, columns: int) -> Ref:
         zero = 0 * self.row  # Pallas refuses a slice that passes the end if its start is a constant
