@@ -9,8 +9,8 @@ forward pass is an online softmax over the tiles of keys, and the backward pass 
                 dQ = scale dS K            dK = scale dS^T Q                         dV = P^T dO
 
 Tiles hold *scores*, and a logit is `unit * score`. With no soft cap and no bias, a score is the raw q . k and the unit
-is the softmax scale, so that one multiplication applies both the scale and the change of base to exp2. Otherwise a
-score is the logit itself.
+is the softmax scale, so that one multiplication applies both the scale and the change of base to exp2. Under a soft
+cap, a score is the tanh and the unit is the cap. With a bias, a score is the logit itself.
 """
 
 import dataclasses
@@ -92,7 +92,13 @@ class Logits:
         return self.scale > 1e-6 and self.soft_cap is None and not self.is_biased
 
     @property
+    def _cap_is_unit(self) -> bool:
+        return self.soft_cap is not None and 1e-6 < self.soft_cap < 1e6 and not self.is_biased
+
+    @property
     def unit(self) -> float:
+        if self.soft_cap is not None and self._cap_is_unit:
+            return self.soft_cap
         return self.scale if self._is_plain else 1.0
 
     def scores(
@@ -103,7 +109,7 @@ class Logits:
         slope = None
         if self.soft_cap is not None:
             capped = jnp.tanh(products * (self.scale / self.soft_cap))
-            scores = capped * self.soft_cap
+            scores = capped if self._cap_is_unit else capped * self.soft_cap
             slope = 1 - capped * capped
         if bias is not None:
             scores = scores + bias.astype(jnp.float32)
