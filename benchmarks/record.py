@@ -33,7 +33,7 @@ class Record:
         if path.exists():
             self.results = json.loads(path.read_text())
         if self.results["card"] != card:
-            raise ValueError(f"{path} holds times of an {self.results['card']}, and this is an {card}")
+            raise ValueError(f"{path} was timed on {self.results['card']}, and this GPU is {card}")
         installed = {found.name: found.version for found in importlib.metadata.distributions()}
         self.versions = {
             name: installed[name] for name in ("jax", "torch", "triton", "jax-triton") if name in installed

@@ -13,15 +13,19 @@ from benchmarks.cases.delta import Delta, DeltaStep
 from benchmarks.cases.latent import LatentStep
 from benchmarks.cases.layers import AttentionLayersStep, Convolution, DeltaLayer, DeltaLayersStep, LayersStep
 from benchmarks.cases.linear import Linear
-from benchmarks.cases.softmax import PagedSoftmaxStep, Softmax, SoftmaxStep
+from benchmarks.cases.softmax import BlockCausal, PagedSoftmaxStep, Softmax, SoftmaxStep, UnevenDocuments
 from benchmarks.peers import PEERS
+from benchmarks.record import Record
 
 pytestmark = pytest.mark.newest_jax
 CASE = Linear(2, 20, 2, 4, 16, 16, packed=True)
 
 
 def test_a_worker_compiles_checks_and_reports(tmp_path):
-    (cases,) = workers.run({"small": (CASE, ["xla"])})
+    ((job, figures),) = workers.run(workers.jobs("small", CASE, ["xla", "flashqla"]))
+    record = Record(tmp_path / "results" / "record.json", "a card")
+    record.add(job.label, job.case, figures)
+    cases = record.results["cases"]
     figures = cases["small"]["contenders"]["xla"]
     if jax.default_backend() == "gpu":
         assert 0 < figures["forward"]["time"] < figures["training"]["time"]
@@ -32,7 +36,21 @@ def test_a_worker_compiles_checks_and_reports(tmp_path):
     results = {"card": "a card", "cases": cases}
     assert report.table(results).endswith("| 12 / 46 | 0 / 0 |")
     report.save_charts(results | {"cases": cases | {"T70": cases["small"]}}, tmp_path / "chart")
-    assert {path.name for path in tmp_path.iterdir()} == {"chart.png", "chart-lengths.png"}
+    assert {path.name for path in tmp_path.iterdir()} == {"chart.png", "chart-lengths.png", "results"}
+
+
+def test_runs_merge_and_only_current_figures_are_skipped(tmp_path, monkeypatch):
+    path, timed = tmp_path / "record.json", {"forward": {"time": 1.0}}
+    Record(path, "a card").add("small", CASE, {"xla": timed, "triton": {"failed": "wrong"}})
+    Record(path, "a card").add("small", CASE, {"triton@80": timed})
+    record = Record(path, "a card")
+    current = [name for name in ("xla", "triton", "triton@80", "mosaic") if record.is_current("small", CASE, name)]
+    assert current == ["xla", "triton@80"]
+    assert not record.is_current("small", Linear(3, 20, 2, 4, 16, 16), "xla")
+    monkeypatch.setattr("benchmarks.record.source_of", lambda name: "other code")
+    assert not record.is_current("small", CASE, "xla")
+    with pytest.raises(ValueError, match="was timed on a card, and this GPU is other"):
+        Record(path, "other")
 
 
 def test_a_wrong_result_is_not_timed():
@@ -46,7 +64,9 @@ def test_a_wrong_result_is_not_timed():
     [
         Delta(2, 20, 2, 4, 16, 16, packed=True),
         Softmax(2, 70, 2, 4, 16, 16, packed=True),
-        SoftmaxStep(2, 70, 2, 4, 16, 16),
+        UnevenDocuments(2, 70, 2, 4, 16, 16),
+        BlockCausal(2, 64, 2, 4, 16, 16, block=16),
+        SoftmaxStep(2, 70, 2, 4, 16, 16, queries=3),
         PagedSoftmaxStep(2, 64, 2, 4, 16, 16, page_size=16),
         LatentStep(2, 64, 1, 4, 24, 16, page_size=16),
         DeltaStep(2, 1, 2, 4, 16, 16),

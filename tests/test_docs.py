@@ -30,7 +30,7 @@ def test_the_self_check_passes_every_op(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(jax.config.read("jax_disable_most_optimizations")))
     report = subprocess.run([sys.executable, "-m", "pallas_attn"], cwd=ROOT, capture_output=True, text=True, check=True)
     passed = re.findall(r"^(\w+) +(?:xla|triton|mosaic|cudnn) .* ok$", report.stdout, re.MULTILINE)
-    assert len(passed) == len(set(passed) & set(pa.__all__)) == 6
+    assert len(passed) == len(set(passed) & set(pa.__all__)) == 7
     variants = re.findall(r"^\w+, (channel gates|page table) .* ok$", report.stdout, re.MULTILINE)
     assert variants == ["channel gates", "channel gates", "page table"]
 

@@ -17,7 +17,11 @@ SPOILED = {
     "one more axis": (lambda x: x[None], ValueError, "must have shape"),
     "an empty axis": (lambda x: x[..., :0], ValueError, "must have shape|must not be empty"),
     "an empty batch": (lambda x: x[:0], ValueError, "must have shape|must not be empty"),
-    "integers": (lambda x: x.astype(np.int32), TypeError, "must be bfloat16, float16 or float32, got int32"),
+    "integers": (
+        lambda x: x.astype(np.int32),
+        TypeError,
+        "must be bfloat16, float16.* got int32",
+    ),
     "a list": (lambda x: x.tolist(), TypeError, "must be a JAX or NumPy array, got list; use jnp.asarray"),
 }
 

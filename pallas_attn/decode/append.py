@@ -241,7 +241,7 @@ def _ragged_kernel(rope: Rope | None, inputs: _RaggedInputs, results: tuple[tupl
 
 
 def _launch(kernel: Callable[..., None], name: str, inputs: _Inputs | _RaggedInputs, backend: Backend) -> Any:
-    """Gives the updated cache, and the queries. Triton has no type for e4m3 before sm_89, so a kernel takes its bits."""
+    """Gives the updated cache and the queries. Triton has no e4m3 before sm_89, so a kernel takes its bits."""
     given, q = inputs.cache, inputs.tokens.q
     cache = jax.tree.map(lambda array: array.view(jnp.uint8) if array.dtype == FLOAT8 else array, given)
     results = jax.tree.map(shape_of, (cache, q))

@@ -102,7 +102,7 @@ class Scales(NamedTuple):
 class Solved(NamedTuple):
     """All of a chunk that depends on neither the values nor the state."""
 
-    inverse: jax.Array  # T
+    inverse: jax.Array | None  # T
     scores: jax.Array  # P
     scales: Scales
     decay_chunk: jax.Array
@@ -120,34 +120,37 @@ def _normalised(norms: Norms | None, qk: jax.Array, kk: jax.Array) -> tuple[jax.
     return qk * norms.q[:, None] * norms.k[None, :], kk * norms.k[:, None] * norms.k[None, :]
 
 
-def solve(
-    qk: Float[Array, "C C"],
+def solve_scores(
+    dot: Matmul, qk: Float[Array, "C C"], beta: Float[Array, " C"], decay: Decay, norms: Norms | None, scale: float
+) -> Solved:
+    """All of `Solved` but T, from Q K^T."""
+    q_norm, k_norm = (1.0, 1.0) if norms is None else norms
+    # P = scale * (Q K^T) * D beta
+    scores = qk * decay.between * (scale * beta * k_norm)[None, :]
+    scores = dot.round(scores if norms is None else scores * norms.q[:, None])
+    from_start, k_to_end = decay.decay_from_start, decay.decay_to_end * k_norm
+    scales = Scales(scale * q_norm * from_start, k_norm * from_start, k_to_end, k_to_end * beta)
+    return Solved(None, scores, scales, decay.decay_chunk)
+
+
+def solve_inverse(
+    dot: Matmul,
+    inverse_dot: Matmul,
     kk: Float[Array, "C C"],
     beta: Float[Array, " C"],
     decay: Decay,
     norms: Norms | None,
-    scale: float,
-    dot: Matmul,
-    inverse_dot: Matmul,
-) -> Solved:
-    """From Q K^T and K K^T.
+) -> Float[Array, "C C"]:
+    """T, from K K^T.
 
     D is applied after the inverse, which is the same, as D[i, j] = gamma_i / gamma_j is a similarity transform. So no
     decay, however strong, can take the inverse's operands out of float16's range.
     """
     i, j = indices(*kk.shape)
-    qk, kk = _normalised(norms, qk, kk)
-    between = decay.between
-    # P = scale * (Q K^T) * D beta
-    scores = dot.round(qk * between * (scale * beta)[None, :])
+    weighted = kk * -beta[None, :] if norms is None else kk * norms.k[:, None] * (-beta * norms.k)[None, :]
     # T = D * (I + strict(K K^T) beta)^-1
-    lower = invert_unit_lower(keep(decay.visible & (i > j), kk * -beta[None, :]), inverse_dot)
-    inverse = dot.round(jnp.where(i == j, 1.0, dithered(lower * between, i, dot.dtype)))
-
-    q_norm, k_norm = (1.0, 1.0) if norms is None else norms
-    from_start, k_to_end = decay.decay_from_start, decay.decay_to_end * k_norm
-    scales = Scales(scale * q_norm * from_start, k_norm * from_start, k_to_end, k_to_end * beta)
-    return Solved(inverse, scores, scales, decay.decay_chunk)
+    lower = invert_unit_lower(keep(decay.visible & (i > j), weighted), inverse_dot)
+    return dot.round(jnp.where(i == j, 1.0, dithered(lower * decay.between, i, dot.dtype)))
 
 
 def log_bound(k_squares: Float[Array, " C"], beta: Float[Array, " C"], decay: Decay) -> Float[Array, ""]:

@@ -93,15 +93,20 @@ class _DeltaRule:
         # With 16-bit products, differences of a running sum are exact enough.
         summed = jnp.cumsum(g) if config.is_16_bit else None
         decay, norms = _decay(program, g, summed), Norms.of(q, k) if config.l2norm else None
-        # bfloat16 operands in the inverse would double the output's error.
-        inverse_dot = kernel_matmul(config.backend, jnp.float16) if config.is_16_bit else dot
-        qk, kk = product_over_keys(dot, q, k), product_over_keys(dot, k, k)
-        solved = algebra.solve(qk, kk, beta, decay, norms, self.scale, dot, inverse_dot)
+        solved = algebra.solve_scores(dot, product_over_keys(dot, q, k), beta, decay, norms, self.scale)
+        kk = product_over_keys(dot, k, k)
         log_bound = None
         if config.parts > 1:
             k_squares = sum_of_squares(k) * (1.0 if norms is None else jnp.square(norms.k))
             log_bound = algebra.log_bound(k_squares, beta, decay)
-        program.store_record(program.solved, _Stored(solved, beta, g if summed is None else summed, norms, log_bound))
+        # All else is stored before the inverse starts, which leaves it the registers for one more program on an SM.
+        others = program.solved._replace(solved=program.solved.solved._replace(inverse=None))
+        program.store_record(others, _Stored(solved, beta, g if summed is None else summed, norms, log_bound))
+        # bfloat16 operands in the inverse would double the output's error.
+        inverse_dot = kernel_matmul(config.backend, jnp.float16) if config.is_16_bit else dot
+        program.store_record(
+            program.solved.solved.inverse, algebra.solve_inverse(dot, inverse_dot, kk, beta, decay, norms)
+        )
 
     def step(self, program: Program, keys: Sequence[pl.Slice]) -> Step:
         solved: Solved = program.load_record(program.solved.solved)

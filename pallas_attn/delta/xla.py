@@ -26,7 +26,8 @@ def _one_head(options: Options, states: jax.Array, tokens: Inputs, documents: Do
     decay = jax.vmap(Decay.of)(chunks.g, first)
 
     def solve(q: jax.Array, k: jax.Array, beta: jax.Array, decay: Decay) -> Solved:
-        return algebra.solve(dot(q, k.T), dot(k, k.T), beta, decay, None, options.scale, dot, inverse_dot=dot)
+        solved = algebra.solve_scores(dot, dot(q, k.T), beta, decay, None, options.scale)
+        return solved._replace(inverse=algebra.solve_inverse(dot, dot, dot(k, k.T), beta, decay, None))
 
     solved = jax.vmap(jax.checkpoint(solve))(chunks.q, chunks.k, chunks.beta, decay)
 

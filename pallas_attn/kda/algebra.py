@@ -172,9 +172,9 @@ def pair_gradients(products: PairProducts, scale: float) -> tuple[PairGradients,
 
 class _KdaSums(NamedTuple):
     dq: jax.Array
-    dk_read: jax.Array  # from where a key reads, to find V_new
-    dk_write: jax.Array  # from where it writes; without beta, which may be 0
+    dk: jax.Array
     dg: jax.Array
+    by_write: jax.Array  # [C]: k . (the part of dk from where the key writes), without beta, which may be 0
 
 
 def kda_gradients(
@@ -201,33 +201,32 @@ def kda_gradients(
     dg = gate_gradient(DECAY_FROM_START, tokens.q * dq + tokens.k * dk_read)
     dg += gate_gradient(DECAY_TO_END, beta * tokens.k * dk_write)
     dg += (jnp.exp(tokens.g.sum(0)) * products.state_d_state)[None, :]
+    # The terms of each token's pair with itself.
+    dk_write += d_own * tokens.q
+    start = _KdaSums(dq + d_own * beta * tokens.k, dk_read + beta * dk_write, dg, jnp.sum(tokens.k * dk_write, 1))
     transposed = d_pairs.off_diagonal.T
 
     def add_level(number: jax.Array, sums: _KdaSums) -> _KdaSums:
         level = Level(number, chunk)
         factor = decays(level.span)
-        read = keep(level.reads(channels), factor)
-        write = factor - read
-        written = write * (beta * tokens.k)
-        x = read * tokens.q + written
-        y = read * tokens.k + written
+        reads = level.reads(channels)
+        y = factor * jnp.where(level.reads(1), 1.0, beta) * tokens.k
+        x = jnp.where(reads, factor * tokens.q, y)
         # dX = (meets * dZ)^T Y
         dx = dot(keep(level.meets, transposed), y)
         # dY = (meets * dZ) X
         dy = dot(keep(level.meets, d_pairs.off_diagonal), x)
+        d_write = keep(~reads, factor * (dx + dy))
         return _KdaSums(
-            dq=sums.dq + read * dx,
-            dk_read=sums.dk_read + read * dy,
-            dk_write=sums.dk_write + write * (dx + dy),
+            dq=sums.dq + keep(reads, factor * dx),
+            dk=sums.dk + jnp.where(reads, factor * dy, beta * d_write),
             # dg += span^T (X * dX + Y * dY)
             dg=sums.dg + gate_gradient(level.span, x * dx + y * dy),
+            by_write=sums.by_write + jnp.sum(tokens.k * d_write, 1),
         )
 
-    # The terms of the chunk's own pairs. Unrolled, the levels would not fit the registers.
-    sums = lax.fori_loop(0, level_count(chunk), add_level, _KdaSums(dq, dk_read, dk_write, dg))
-    dk_write = sums.dk_write + d_own * tokens.q
-    dq = sums.dq + d_own * beta * tokens.k
-    return Gradients(dq, sums.dk_read + beta * dk_write, sums.dg, d_beta=jnp.sum(tokens.k * dk_write, 1))
+    # The terms of the chunk's other pairs. Unrolled, the levels would not fit the registers.
+    return Gradients(*lax.fori_loop(0, level_count(chunk), add_level, start))
 
 
 def gla_gradients(

@@ -59,8 +59,6 @@ from pallas_attn.softmax.mosaic.panels import Panels
 _WIDEST_PART = 256  # an accumulator's columns
 _ROW_STEP = 8  # TMA copies into wgmma's layout only from a multiple of this many rows
 _THREADS = 128  # of a warpgroup
-TOGETHER = False
-PREFETCH = 0
 
 # Buffers
 
@@ -142,21 +140,9 @@ def _produce(work: Work, columns: _Columns, buffers: _Buffers) -> None:
             step = first_step + index
             first_key = (split.first_key_tile + index) * WIDTH
             starts = [work.locate(split.tile, first_key + start) for start in range(0, WIDTH, work.run_length)]
-            if PREFETCH:
-
-                @pl.when(index + PREFETCH - 1 < split.steps)
-                def _() -> None:
-                    row, key = work.locate(split.tile, first_key + (PREFETCH - 1) * WIDTH)
-                    for c in range(3):
-                        plgpu.async_prefetch(work.latents.at[row, pl.ds(key, WIDTH), 0, pl.ds(c * 192, 192)])
-
-            if TOGETHER:
-                for ring in buffers.parts:
-                    ring.wait_for_release(step - ring.depth)
             for part in columns.in_order_of_release:
                 ring = buffers.parts[part]
-                if not TOGETHER:
-                    ring.wait_for_release(step - ring.depth)
+                ring.wait_for_release(step - ring.depth)
                 runs = [tma.Tile(work.latents, row, key, 0, columns.start(part)) for row, key in starts]
                 panels.load_runs(runs, ring.at(step), ring.barrier(step))
 

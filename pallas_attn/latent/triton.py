@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.core.arrays import keep, power_of_two, reciprocal
+from pallas_attn.core.backend import Backend
 from pallas_attn.core.matmul import Matmul, kernel_matmul
 from pallas_attn.gpu.refs import Ref, block
 from pallas_attn.gpu.triton import idioms
@@ -29,9 +30,6 @@ from pallas_attn.softmax.algebra import EMPTY, Logits, SoftmaxState, spread
 _Place = tuple[jax.Array, jax.Array | pl.Slice]  # one row and a slice of it, or each token's own page and offset
 
 _Carry = tuple[list[jax.Array], SoftmaxState]
-OVERRIDE = None
-X6 = False
-MERGE_WARPS = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +37,6 @@ class _Config:
     dot: Matmul
     logits: Logits
     columns: tuple[tuple[int, int], ...]  # the start and the width of each tile of a row
-    keys_are_rows: bool
 
 
 def _load(array: Ref, zero: jax.Array, place: _Place, is_wanted: jax.Array, start: int, width: int) -> jax.Array:
@@ -83,30 +80,20 @@ def _attend(config: _Config, work: Work, partials: Partials, split: Split, nothi
         tokens = block(split.first_key_tile + index, work.tiling.keys)
         latents = _load_latents(config, work, tile, tokens)
         values = zip(outs, latents, strict=False)
-        if config.keys_are_rows:
-            # S^T = L Q^T
-            products = functools.reduce(jnp.add, (dot(left, right.T) for left, right in zip(latents, q, strict=True))).T
-        else:
-            # S = Q L^T
-            products = functools.reduce(jnp.add, (dot(left, right.T) for left, right in zip(q, latents, strict=True)))
+        # S = Q L^T
+        products = functools.reduce(jnp.add, (dot(left, right.T) for left, right in zip(q, latents, strict=True)))
         keys = idioms.count(tokens)[None]
         scores, _ = config.logits.scores(products)
         scores = keep((keys >= tile.key_start) & (keys < stop[:, None]), scores, -jnp.inf)
         weights, rescale, state = config.logits.online_softmax(scores, state)
-        if config.keys_are_rows:
-            # O^T = O^T * rescale + L[:, :V]^T P^T
-            return [out * rescale[None] + dot(strip.T, weights.T) for out, strip in values], state
         # O = O * rescale + P L[:, :V]
         return [out * spread(rescale, out) + dot(weights, strip) for out, strip in values], state
 
     state = SoftmaxState(*(jnp.full(work.tiling.rows, value, jnp.float32) for value in EMPTY))
     value_columns = [(start, width) for start, width in config.columns if start < partials.outs.shape[3]]
-    shapes = [
-        (width, work.tiling.rows) if config.keys_are_rows else (work.tiling.rows, width) for _, width in value_columns
-    ]
-    outs, state = lax.fori_loop(0, split.steps, step, ([jnp.zeros(shape, jnp.float32) for shape in shapes], state))
+    zeros = [jnp.zeros((work.tiling.rows, width), jnp.float32) for _, width in value_columns]
+    outs, state = lax.fori_loop(0, split.steps, step, (zeros, state))
     for out, columns in zip(outs, value_columns, strict=True):
-        out = out.T if config.keys_are_rows else out
         out = (out * spread(reciprocal(state.row_sum), out)).astype(partials.outs.dtype)
         partials.outs[zero, pl.ds(split.first_result, work.tiling.rows), zero, pl.ds(*columns)] = out
     for ref, vector in zip(partials.states, state, strict=True):
@@ -130,30 +117,36 @@ def _merge_kernel(logits: Logits, inputs: tuple[Work, Partials], results: tuple[
         ref[row] = value
 
 
-def _columns(dim: int, value_dim: int, widest: int) -> tuple[tuple[int, int], ...]:
-    strip = min(widest, power_of_two(value_dim))
+def _columns(dim: int, value_dim: int) -> tuple[tuple[int, int], ...]:
+    strip = power_of_two(value_dim)
     return tuple((start, min(strip, power_of_two(dim - start))) for start in range(0, dim, strip))
+
+
+def _sizes(backend: Backend, dtype: np.dtype) -> tuple[int, int, TritonConfig]:
+    """The most rows that a program takes, the keys in a tile, and the launch. Widest latents fill shared memory."""
+    if dtype == jnp.float32:
+        return 16, 16, TritonConfig(8, 1)
+    return (32, 32, TritonConfig(4, 3)) if idioms.has_large_shared_memory(backend) else (32, 16, TritonConfig(4, 3))
 
 
 def _launches(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Array, SoftmaxState]:
     backend = options.backend
     dtype = inputs.q.dtype
-    most_rows, keys, warps, stages, per_core, keys_are_rows, widest = OVERRIDE or (32, 32, 8, 2, 1, False, 512)
-    blocks = per_core * backend.device.cores
-    tiling = Tiling.of(typical_rows(inputs, layout), most_rows=most_rows, fitted=power_of_two, keys=keys, blocks=blocks)
+    most_rows, keys, schedule = _sizes(backend, dtype)
+    rows, blocks = typical_rows(inputs, layout), backend.device.cores
+    tiling = Tiling.of(rows, most_rows=most_rows, fitted=power_of_two, keys=keys, blocks=blocks)
     work = Work.of(inputs, layout, options, tiling)
     logits = options.logits if backend.interpret else dataclasses.replace(options.logits, exp2=idioms.flushed_exp2)
-    columns = _columns(inputs.q.shape[3], options.value_dim, widest)
-    dot = Matmul(dtype, lax.DotAlgorithmPreset.BF16_BF16_F32_X6) if X6 else kernel_matmul(backend, dtype)
-    kernel = functools.partial(_kernel, _Config(dot, logits, columns, keys_are_rows))
+    config = _Config(kernel_matmul(backend, dtype), logits, _columns(inputs.q.shape[3], options.value_dim))
+    kernel = functools.partial(_kernel, config)
     partials = work.partials(value_columns=power_of_two(options.value_dim), state_rows=tiling.rows)
-    partials = launch(kernel, "latent_attend", work, partials, (work.blocks,), TritonConfig(warps, stages), backend)
+    partials = launch(kernel, "latent_attend", work, partials, (work.blocks,), schedule, backend)
 
     rows = work.q.shape[1]
     vector = jax.ShapeDtypeStruct((rows,), jnp.float32)
     results = jax.ShapeDtypeStruct((rows, power_of_two(options.value_dim)), dtype), SoftmaxState(vector, vector)
     merge = functools.partial(_merge_kernel, options.logits)
-    return launch(merge, "latent_merge", (work, partials), results, (rows,), TritonConfig(warps=MERGE_WARPS), backend)
+    return launch(merge, "latent_merge", (work, partials), results, (rows,), TritonConfig(warps=1), backend)
 
 
 def run(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Array, jax.Array]:

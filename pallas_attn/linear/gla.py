@@ -35,10 +35,10 @@ def _features(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
 
 
 def _runs(
-    adapter: Callable[..., tuple[jax.Array, State]], run: _KdaRun, run_ragged: _KdaRun | None, inputs: Inputs
+    adapter: Callable[..., tuple[jax.Array, State]], run: _KdaRun, run_ragged: _KdaRun, inputs: Inputs
 ) -> Runs[Inputs, Options, State]:
     """Query heads that share a state need copies of it, which must be of their own rows and not of a whole pool."""
-    takes_ragged = run_ragged is not None and (inputs.initial_state is None or inputs.heads == inputs.v.shape[2])
+    takes_ragged = inputs.initial_state is None or inputs.heads == inputs.v.shape[2]
     return Runs(functools.partial(adapter, run), functools.partial(adapter, run_ragged) if takes_ragged else None)
 
 
@@ -55,7 +55,7 @@ def _with_features_first(run: _KdaRun, inputs: Inputs, layout: _Layout, options:
 def on_mosaic(inputs: Inputs) -> Runs[Inputs, Options, State]:
     from pallas_attn.kda.mosaic import passes
 
-    return _runs(_with_features_first, passes.run, getattr(passes, "run_ragged", None), inputs)
+    return _runs(_with_features_first, passes.run, passes.run_ragged, inputs)
 
 
 def _with_feature_map(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Options) -> tuple[jax.Array, State]:
@@ -67,7 +67,7 @@ def _with_feature_map(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Op
 def on_triton(inputs: Inputs) -> Runs[Inputs, Options, State]:
     from pallas_attn.kda import triton
 
-    return _runs(_with_feature_map, triton.run, getattr(triton, "run_ragged", None), inputs)
+    return _runs(_with_feature_map, triton.run, triton.run_ragged, inputs)
 
 
 def on_xla(inputs: Inputs) -> Runs[Inputs, Options, State]:

@@ -184,12 +184,13 @@ class _SplitWork(Work):
         return self.splits.count * (heads * tiles)
 
     def coords_of(self, block: jax.Array, resident_tile: int) -> TileCoords:
-        """Consecutive blocks take the same keys, of one head or of consecutive ones, which are adjacent in memory."""
+        """Consecutive blocks take consecutive heads, whose keys are the same or are adjacent in memory."""
         if self.is_ragged:
             split = lax.rem(block, self.splits.most)
             coords = super().coords_of(lax.div(block, self.splits.most), resident_tile)
         else:
-            split, head, tile = unravel(block, self.splits.most, *self._blocks_of_split(resident_tile))
+            heads, tiles = self._blocks_of_split(resident_tile)
+            split, tile, head = unravel(block, self.splits.most, tiles, heads)
             coords = TileCoords.of(self.splits.row_at(split), head, tile)
         first, count = self.splits.of_row(coords.row)
         return coords._replace(result_at=(split, coords.head), split=split - first, splits=count)

@@ -18,7 +18,7 @@ from jax.core import AbstractValue
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_attn.core.arrays import ceil_div, unravel
+from pallas_attn.core.arrays import ceil_div
 from pallas_attn.core.sharding import varying_like
 from pallas_attn.softmax.mask import KeyTileRange
 
@@ -91,10 +91,8 @@ class Grid:
 def _cut(array: jax.Array, axis: int | None, tiling: Tiling, tile: jax.Array) -> jax.Array:
     if axis is None or tiling.count == 1:
         return array
-    if array.dtype in (
-        jnp.bfloat16,
-        jnp.float8_e4m3fn,
-    ):  # XLA's CPU back end may otherwise widen the whole array ahead of the loop
+    # XLA's CPU back end may otherwise widen the whole array ahead of the loop.
+    if array.dtype in (jnp.bfloat16, jnp.float8_e4m3fn):
         array, tile = lax.optimization_barrier((array, tile))
     return lax.dynamic_slice_in_dim(array, tiling.start(tile), tiling.size, axis % array.ndim)
 
@@ -156,7 +154,7 @@ def fold_over_tiles(
 
         def visit_keys(carry: tuple[jax.Array, _Arrays]) -> tuple[jax.Array, _Arrays]:
             index, result_strips = carry
-            sequence, key_tile = unravel(index, grid.sequences, grid.keys.count)
+            sequence, key_tile = jnp.divmod(index, grid.keys.count)
             cut = functools.partial(_cut_keys, grid=grid, sequence=sequence, tile=key_tile)
             tiles = [_widened(cut(array, axes)) for array, axes in zip(strips, grid.operand_axes, strict=True)]
             old = [cut(array, axes) for array, axes in zip(result_strips, grid.result_axes, strict=True)]

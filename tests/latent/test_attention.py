@@ -216,7 +216,7 @@ def test_the_default(target, sizes, chosen):
         ({"kv_lengths": None}, ValueError, "page_table needs kv_lengths"),
         ({"kv_lengths": np.int32([1, 2, 3])}, ValueError, r"kv_lengths must have shape \[\w+=4\]"),
         ({"kv_lengths": np.int32([1, 1, 1, 449])}, ValueError, "kv_lengths must lie from 0 to 448"),
-        ({"kv_lengths": np.int32([1, 17, 1, 1])}, ValueError, r"page_table\[1\] must name pages from 0 to 111"),
+        ({"kv_lengths": np.int32([1, 1, 17, 1])}, ValueError, r"page_table\[2\] must name pages from 0 to 111"),
         ({"cu_seqlens": [0, 1, 9, 8, 37]}, ValueError, "cu_seqlens must start at 0, never fall"),
         ({"cu_seqlens": None}, ValueError, r"page_table must have shape \[batch=1, pages\]"),
         ({"page_table": None}, ValueError, r"latents must have shape \[sequences=4, keys, D=48\]"),

@@ -13,6 +13,7 @@ import pallas_attn as pa
 from pallas_attn.core import sharding
 from pallas_attn.core.refusals import Unavailable, Unsupported, accepts_all
 from pallas_attn.softmax import cudnn, implementations
+from pallas_attn.softmax.algebra import Outputs
 from pallas_attn.softmax.mask import Band
 from tests.softmax.problems import problem, shapes
 from tests.support.compiling import HOPPER, targeting
@@ -72,7 +73,7 @@ def stand_ins(monkeypatch):
 
     def stand_in(row, factor):
         module = types.ModuleType(row.name)
-        module.run = lambda inputs, layout, options: (factor * inputs.q, None)
+        module.run = lambda inputs, layout, options: Outputs(factor * inputs.q, None)
         return dataclasses.replace(row, declines=accepts_all, load=lambda: module)
 
     of_cudnn, of_mosaic, *others = implementations.IMPLEMENTATIONS

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_attn.core.arrays import ceil_div, power_of_two
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.matmul import Matmul
-from pallas_attn.gpu.triton.idioms import has_large_shared_memory
+from pallas_attn.gpu.triton.idioms import has_large_shared_memory, has_wgmma
 from pallas_attn.gpu.triton.launch import TritonConfig
 
 # Costs, in steps of a scan: the launches that a split adds, and chaining one more part.
@@ -91,13 +91,11 @@ def _width(dim: int, widest: int) -> int:
     return widest // 2 if 0 < dim % widest <= widest // 2 and widest > 32 else widest
 
 
-def _has_wgmma(config: Config) -> bool:
-    return 90 <= config.backend.device.capability < 120
-
-
 def solve(config: Config) -> Tiles:
-    keys = 64 if config.has_channel_gate else 128
-    return Tiles(0, min(keys, power_of_two(config.key_dim)), TritonConfig(4))
+    key_dim = power_of_two(config.key_dim)
+    if config.has_channel_gate:
+        return Tiles(0, min(64 if has_wgmma(config.backend) and config.is_16_bit else 32, key_dim), TritonConfig(4))
+    return Tiles(0, min(128, key_dim), TritonConfig(4))
 
 
 def _widest_columns(config: Config) -> int:
@@ -121,11 +119,13 @@ def scan(config: Config, kind: str) -> Tiles:
     has_room = has_large_shared_memory(config.backend)
     if config.key_dim > 128:
         stages = 2 if has_room else 1
-    elif columns < 128 or not has_room:
+    elif not has_room:
+        stages = 1 if config.has_channel_gate and columns == 128 else 2
+    elif columns < 128:
         stages = 2
     else:
         stages = 2 if config.has_channel_gate else 3
-    keys = 128 if _has_wgmma(config) else max(columns, 64)
+    keys = 128 if has_wgmma(config.backend) else max(columns, 64)
     return Tiles(columns, keys, TritonConfig(max(columns // 16, 4), stages))
 
 
@@ -142,3 +142,7 @@ def tokens(config: Config) -> Tiles:
     values = _width(config.value_dim, 128 if config.is_16_bit else 32)
     keys = _width(config.key_dim, 64 if config.is_16_bit and not config.has_channel_gate else 32)
     return Tiles(values, keys, TritonConfig(4))
+
+
+def gates(config: Config) -> TritonConfig:
+    return TritonConfig(2)

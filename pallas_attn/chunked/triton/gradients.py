@@ -1,4 +1,4 @@
-"""The three parallel kernels that turn the scans' results into dq, dk, dg and dbeta.
+"""The parallel kernels that turn the scans' results into dq, dk, dg and dbeta.
 
 Once the scans have stored V_new, dV, S and dS' for every chunk, the chunks are independent again. The gradients are
 then those of linear attention with two sets of readers: the queries, whose cotangent is dO, and the keys, whose
@@ -8,11 +8,12 @@ cotangent is -dV. `delta/algebra.py` and `kda/algebra.py` have the formulas.
     pairs     dO V_new^T, dV V_new^T                  the gradients of the chunk's Q K^T and K K^T
     tokens    dO S^T, dV S^T, V_new dS'^T, S * dS'    dq and dk, summed over the heads that share them
     gates                                             dg and dbeta, from terms that the other two have left
+    l2norm                                            dq and dk again, if the call has l2norm
 
 One kernel for all of this would not fit its accumulators into registers.
 
-With l2norm, the algebra differentiates as if each row's norm were a constant. The token kernel then removes the part
-of the gradient that lies along the row:
+With l2norm, the algebra differentiates as if each row's norm were a constant. The last kernel then removes the part
+of the gradient that lies along the row. That takes all of K, of which the token kernel holds only a block:
 
     dx = dx' - x (x . dx') / (x . x + epsilon)
 """
@@ -33,13 +34,14 @@ from pallas_attn.chunked.triton import configs
 from pallas_attn.chunked.triton.configs import Tiles
 from pallas_attn.chunked.triton.layout import load_tile
 from pallas_attn.chunked.triton.program import Algebra, Program, Tokens, for_each_chunk, if_it_has_work
-from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, Gradients
+from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, Gradients, sum_of_squares
 from pallas_attn.core.arrays import ceil_div, shape_of
 from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton.idioms import after_barrier
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 
 Sums = TypeVar("Sums")
+UNROLL = 1
 
 
 class GradientInputs(NamedTuple):
@@ -60,6 +62,8 @@ def _program(algebra: Algebra, tokens: Tokens, solved: Any, head: jax.Array) -> 
 def _sum_over(count: int, term: Callable[[Index], Sums], zeros: Sums) -> Sums:
     if count == 1:
         return term(0)
+    if count <= UNROLL:
+        return functools.reduce(lambda a, i: jax.tree.map(jnp.add, a, term(i)), range(1, count), term(0))
     return lax.fori_loop(0, count, lambda index, sums: jax.tree.map(jnp.add, sums, term(index)), zeros)
 
 
@@ -132,83 +136,47 @@ def _state_products(program: Program, inputs: GradientInputs, keys: pl.Slice, ti
     return _sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
 
 
-class _TokenKernel(NamedTuple):
-    """One chunk of the heads that share a key head."""
+def _store_key_block(
+    algebra: Algebra,
+    first: Program,
+    number: Index,
+    operands: tuple[GradientInputs, Any],
+    outputs: tuple[Gradients, Any],
+) -> None:
+    """One block of K, for the heads that share a key head. `first` is the program of the first of them."""
+    (inputs, d_pairs), (results, terms) = operands, outputs
+    tiles = configs.tokens(algebra.config)
+    key_heads, keys = inputs.tokens.k.shape[2], block(number, tiles.keys)
+    is_shared = [ref is not None and ref.shape[2] == key_heads for ref in results]
 
-    algebra: Algebra
-    tiles: Tiles
-    inputs: GradientInputs
-    d_pairs: Any
-    results: Gradients  # refs; dg is None with one gate a head
-    terms: Any
-    first: Program  # of the group's first head
+    def of_head(member: Index) -> Gradients:
+        program = first._replace(head=first.head + member)
+        products = _state_products(program, inputs, keys, tiles)
+        found, own_terms = algebra.token_gradients(program, keys, products, d_pairs)
+        program.store_record(terms, own_terms, number)
+        for ref, tile, shared in zip(results, found, is_shared, strict=True):
+            if ref is not None and not shared:
+                program.store(ref, keys, tile)
+        return Gradients._make(tile if shared else None for tile, shared in zip(found, is_shared, strict=True))
 
-    def store_key_block(self, number: Index) -> Gradients:
-        """Stores one block of the gradients, and returns those that the group shares."""
-        algebra, tiles, inputs, d_pairs, results, terms, first = self
-        key_heads, keys = inputs.tokens.k.shape[2], block(number, tiles.keys)
-        is_shared = [ref is not None and ref.shape[2] == key_heads for ref in results]
-
-        def of_head(member: Index) -> Gradients:
-            program = first._replace(head=first.head + member)
-            products = _state_products(program, inputs, keys, tiles)
-            found, own_terms = algebra.token_gradients(program, keys, products, d_pairs)
-            program.store_record(terms, own_terms, number)
-            for ref, tile, shared in zip(results, found, is_shared, strict=True):
-                if ref is not None and not shared:
-                    program.store(ref, keys, tile)
-            return Gradients._make(tile if shared else None for tile, shared in zip(found, is_shared, strict=True))
-
-        zeros = Gradients._make(_zeros(first.config.chunk, tiles.keys) if shared else None for shared in is_shared)
-        sums = _sum_over(first.config.heads // key_heads, of_head, zeros)
-        return algebra.group_gradients(first, keys, sums, d_pairs)
-
-    def store_shared(self, number: Index, sums: Gradients) -> None:
-        for ref, tile in zip(self.results, sums, strict=True):
-            if tile is not None:
-                self.first.store(ref, block(number, self.tiles.keys), tile)
-
-    def run_through_l2norm(self, blocks: int) -> None:
-        """x . dx' needs all of K. So the program stores every block of dx', and then corrects them from the cache."""
-        program, tokens = self.first, self.inputs.tokens
-
-        def rows(ref: Ref, number: Index) -> jax.Array:
-            return program.load(ref, block(number, self.tiles.keys)).astype(jnp.float32)
-
-        def store_block(number: Index) -> list[tuple[jax.Array, jax.Array]]:
-            sums = self.store_key_block(number)
-            self.store_shared(number, sums)
-            pairs = (rows(tokens.q, number), sums.dq), (rows(tokens.k, number), sums.dk)
-            return [(jnp.sum(x * dx, 1), jnp.sum(x * x, 1)) for x, dx in pairs]
-
-        sums = _sum_over(blocks, store_block, [(_zeros(program.config.chunk),) * 2] * 2)
-        along = [after_barrier(program.config.backend, x_dx / (x_x + L2NORM_EPSILON)) for x_dx, x_x in sums]
-
-        @pl.loop(0, blocks)
-        def correct(number: jax.Array) -> None:
-            for x, dx, factor in zip((tokens.q, tokens.k), self.results, along, strict=False):
-                program.store(dx, block(number, self.tiles.keys), rows(dx, number) - factor[:, None] * rows(x, number))
+    zeros = Gradients._make(_zeros(first.config.chunk, tiles.keys) if shared else None for shared in is_shared)
+    sums = _sum_over(first.config.heads // key_heads, of_head, zeros)
+    for ref, tile in zip(results, algebra.group_gradients(first, keys, sums, d_pairs), strict=True):
+        if tile is not None:
+            first.store(ref, keys, tile)
 
 
 def _tokens(algebra: Algebra, inputs: GradientInputs, d_pairs: Any) -> tuple[Gradients, Any]:
-    """dq, dk, a dg for each channel, and `Shapes.token_terms`. Without l2norm, a program takes one block of keys."""
+    """dq, dk, a dg for each channel, and `Shapes.token_terms`."""
     config, tokens, tiles = algebra.config, inputs.tokens, configs.tokens(algebra.config)
     batch, _, key_heads, _ = tokens.k.shape
     blocks, chunks = ceil_div(config.key_dim, tiles.keys), tokens.layout.chunks
-    programs = 1 if config.l2norm else blocks
 
-    def kernel(operands: tuple[GradientInputs, Any], results: tuple[Gradients, Any]) -> None:
-        inputs, d_pairs = operands
-        key_head, number = lax.div(pl.program_id(0), programs), lax.rem(pl.program_id(0), programs)
+    def kernel(operands: tuple[GradientInputs, Any], outputs: tuple[Gradients, Any]) -> None:
+        inputs, _ = operands
+        key_head, number = lax.div(pl.program_id(0), blocks), lax.rem(pl.program_id(0), blocks)
         first = _program(algebra, inputs.tokens, inputs.solved, key_head * (config.heads // key_heads))
-        group = _TokenKernel(algebra, tiles, inputs, d_pairs, *results, first)
-
-        def run() -> None:
-            if config.l2norm:
-                group.run_through_l2norm(blocks)
-            else:
-                group.store_shared(number, group.store_key_block(number))
-
+        run = functools.partial(_store_key_block, algebra, first, number, operands, outputs)
         if_it_has_work(first.chunk, run, even_if_skipped=True)  # a sequence that does not run gets zeros
 
     like: Any = tokens.q, tokens.k, tokens.g if config.has_channel_gate else None, None
@@ -216,7 +184,7 @@ def _tokens(algebra: Algebra, inputs: GradientInputs, d_pairs: Any) -> tuple[Gra
         Gradients._make(jax.tree.map(shape_of, like)),
         for_each_chunk(algebra.shapes.token_terms, batch, config.heads, chunks, blocks),
     )
-    name, grid = f"{algebra.name}_token_gradients", (key_heads * programs, chunks, batch)
+    name, grid = f"{algebra.name}_token_gradients", (key_heads * blocks, chunks, batch)
     return launch(kernel, name, (inputs, d_pairs), wanted, grid, tiles.launch, config.backend)
 
 
@@ -247,12 +215,44 @@ def _gates(algebra: Algebra, inputs: GradientInputs, pair_terms: Any, token_term
         (tokens, inputs.solved, pair_terms, token_terms),
         (config.heads, tokens.layout.chunks, len(tokens.k)),
     )
-    return launch(kernel, f"{algebra.name}_gate_gradients", operands, wanted, grid, TritonConfig(2), config.backend)
+    return launch(
+        kernel, f"{algebra.name}_gate_gradients", operands, wanted, grid, configs.gates(config), config.backend
+    )
+
+
+# The l2norm kernel
+
+
+def _through_l2norm(algebra: Algebra, tokens: Tokens, found: Gradients) -> Gradients:
+    """Corrects dq and dk in place. Only the delta rule and KDA have l2norm, and their q has as many heads as k."""
+    config = algebra.config
+    keys = configs.key_blocks(config.key_dim, 128)
+
+    def kernel(operands: tuple[tuple[Ref, Ref], Tokens], results: tuple[Ref, Ref]) -> None:
+        given, tokens = operands
+        chunk, head = tokens.layout.chunk(pl.program_id(2), pl.program_id(1)), pl.program_id(0)
+
+        def run() -> None:
+            for x_ref, dx_ref, result in zip((tokens.q, tokens.k), given, results, strict=True):
+                x, dx = ([chunk.load(ref, head, part).astype(jnp.float32) for part in keys] for ref in (x_ref, dx_ref))
+                x_dx = functools.reduce(operator.add, (jnp.sum(a * b, 1) for a, b in zip(x, dx, strict=True)))
+                along = after_barrier(config.backend, x_dx / (sum_of_squares(x) + L2NORM_EPSILON))
+                for part, x_part, dx_part in zip(keys, x, dx, strict=True):
+                    chunk.store(result, head, part, dx_part - along[:, None] * x_part)
+
+        if_it_has_work(chunk, run)
+
+    given = found.dq, found.dk
+    name, grid = f"{algebra.name}_l2norm_gradients", (tokens.k.shape[2], tokens.layout.chunks, len(tokens.k))
+    dq, dk = launch(kernel, name, (given, tokens), given, grid, TritonConfig(8), config.backend, {0: 0, 1: 1})
+    return found._replace(dq=dq, dk=dk)
 
 
 def gradients(algebra: Algebra, inputs: GradientInputs) -> Gradients:
     d_pairs, pair_terms = _pairs(algebra, inputs)
     found, token_terms = _tokens(algebra, inputs, d_pairs)
+    if algebra.config.l2norm:
+        found = _through_l2norm(algebra, inputs.tokens, found)
     if inputs.tokens.beta is None:
         return found
     dg, d_beta = _gates(algebra, inputs, pair_terms, token_terms)

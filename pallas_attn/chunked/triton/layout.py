@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.packing import Documents
 from pallas_attn.chunked.ragged import Chunks, RaggedBatch, Status, chunks_of
-from pallas_attn.core.arrays import ceil_div, keep
+from pallas_attn.core.arrays import ceil_div, indices, keep
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.gpu.triton import idioms
 
@@ -41,10 +41,15 @@ def _tile_mask(masks: list[jax.Array | None], where: jax.Array | None, shape: tu
     return _both(*spread, None if where is None else jnp.broadcast_to(where, shape))
 
 
+def _in_int32(at: Index | pl.Slice) -> jax.Array | pl.Slice:
+    """The interpreter's masked accesses take no Python int."""
+    return pl.ds(jnp.int32(at.start), at.size) if isinstance(at, pl.Slice) else jnp.int32(at)
+
+
 def _masked_view(
     ref: Ref, index: tuple[Index | pl.Slice, ...], where: jax.Array | None
 ) -> tuple[Ref, jax.Array | None]:
-    view = ref.at[tuple(jnp.int32(at) if isinstance(at, int) else at for at in index)]  # the interpreter needs arrays
+    view = ref.at[*map(_in_int32, index)]
     masks = [_within(at, size) for at, size in zip(index, ref.shape, strict=True) if isinstance(at, pl.Slice)]
     return view, _tile_mask(masks, where, view.shape)
 
@@ -154,7 +159,7 @@ class Chunk:
         if columns is None:
             view = ref.at[self.row, self.tokens, head]
             return view, _tile_mask([rows], where, view.shape)
-        view = ref.at[self.row, self.tokens, head, columns]
+        view = ref.at[self.row, self.tokens, head, _in_int32(columns)]
         return view, _tile_mask([rows, _within(columns, ref.shape[3])], where, view.shape)
 
     def load(
@@ -169,6 +174,13 @@ class Chunk:
         """The real tokens' entries, and `other` in place of the rest, whatever lies there."""
         view, mask = self._view(ref, head, columns, self.real, where)
         return idioms.load(view, mask=mask, other=None if mask is None else other)
+
+    def load_transposed(self, ref: Ref, head: Index, columns: pl.Slice, where: jax.Array | None = None) -> jax.Array:
+        """`load(...).T`. In a loop, Triton prefetches this into shared memory, and the other into registers."""
+        column, token = indices(int(columns.size), self.layout.size)
+        view = ref.at[self.row, self.start + token, head, columns.start + column]
+        mask = _tile_mask([_within(columns, ref.shape[3]), self.real], where, column.shape)
+        return idioms.load(view, mask=mask, other=None if mask is None else 0)
 
     def store(self, ref: Ref, head: Index, columns: pl.Slice | None, tile: jax.Array) -> None:
         """Tokens that are not real get 0, even if their entries are NaN."""

@@ -24,15 +24,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.chunked import steps
-from pallas_attn.chunked.ragged import Status
+from pallas_attn.chunked.ragged import Status, unused_output
 from pallas_attn.chunked.steps import KeyBlocks, Step, Stepped
 from pallas_attn.chunked.triton import configs
 from pallas_attn.chunked.triton.layout import Span, load_tile, store_tile
 from pallas_attn.chunked.triton.program import Algebra, Program, Tokens
-from pallas_attn.core.arrays import ceil_div, shape_of
+from pallas_attn.core.arrays import ceil_div, indices, shape_of
 from pallas_attn.core.matmul import Matmul
 from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton.launch import launch
+
+TR = True
+EYE = True
 
 
 class Scan(NamedTuple):
@@ -102,9 +105,15 @@ class Scanner:
             if results.states is not None:
                 for keys, tile in zip(self.keys, state, strict=True):
                     store_tile(results.states, *program.place, self.columns, keys, tile=tile)
-            values = program.load(self.inputs.values, self.columns, where=has_values)
+            source = self.inputs.values
+            if TR:
+                values = program.chunk.load_transposed(source, program.head_in(source), self.columns, has_values)
+            else:
+                values = program.load(source, self.columns, where=has_values).T
             operands = self.algebra.step(program, self.keys)
-            stepped = self.which.step(program.config.dot, operands, values.T, state)
+            if EYE and self.which is OUTPUTS and operands.inverse is not None and program.config.is_16_bit:
+                values = program.config.dot(values, jnp.equal(*indices(*operands.inverse.shape)).astype(jnp.float32))
+            stepped = self.which.step(program.config.dot, operands, values, state)
             for ref, transposed in (results.tiles, stepped.tile), (results.v_new, stepped.v_new):
                 if ref is not None and transposed is not None:
                     program.store(ref, self.columns, transposed.astype(ref.dtype).T)
@@ -124,7 +133,7 @@ def _scan_sequence(scanner: Scanner, span: Span) -> None:
     assert sequences is not None and span.status is not None
     runs = span.status < Status.SKIPPED.value
     starts_from_state = span.status == Status.FROM_STATE.value
-    unused = jnp.float32(0) if is_reversed else jnp.where(span.status == Status.INVALID.value, jnp.nan, 0.0)
+    unused = jnp.float32(0) if is_reversed else unused_output(span.status)
     number = jnp.minimum(span.number, sequences.count - 1)
     place = number if sequences.slots is None else jnp.maximum(sequences.slots[span.row, number], 0)
     count = span.stop - span.first

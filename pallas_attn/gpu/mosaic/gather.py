@@ -60,9 +60,9 @@ def gather_rows(matrix: Ref, rows: jax.Array, backend: Backend, *, in_order: boo
 
 
 def scatter_rows(array: Ref, rows: jax.Array, values: jax.Array, backend: Backend) -> None:
-    """`array[rows] = values`, for a tile or a vector of 64 rows. A negative index is skipped, and the others must exist.
+    """`array[rows] = values`, for a tile or a vector of 64 rows. A negative index is skipped.
 
-    A matrix has a multiple of 8 columns. The tile's columns past those are dropped.
+    The other rows must exist. A matrix has a multiple of 8 columns. The tile's columns past those are dropped.
     """
     if backend.interpret:
         values = values[:, : array.shape[1]] if values.ndim == 2 else values

@@ -17,7 +17,7 @@ from pallas_attn.core.backend import Backend
 from pallas_attn.core.sharding import varying_like
 from pallas_attn.gpu.alignment import in_own_buffers
 from pallas_attn.gpu.mosaic import idioms
-from pallas_attn.gpu.mosaic.tma import Views
+from pallas_attn.gpu.mosaic.tma import CLUSTER, Views
 from pallas_attn.gpu.refs import Ref
 
 Inputs = TypeVar("Inputs")
@@ -49,13 +49,15 @@ def launch(
     blocks: int,
     warpgroups: int,
     backend: Backend,
+    cluster: int = 1,
 ) -> Outputs:
     """Runs `kernel(input_refs, output_refs, buffers)`. All are pytrees, in which None stays None.
 
     `outputs` holds each result's `jax.ShapeDtypeStruct`, and `buffers` the shared memory and barriers of one block.
-    Inside `shard_map` the results are typed as varying wherever the inputs are.
+    Inside `shard_map` the results are typed as varying wherever the inputs are. With a `cluster` of several blocks,
+    `blocks` counts the clusters.
     """
-    call = _build(kernel, name, [outputs], buffers, blocks, warpgroups, backend)
+    call = _build(kernel, name, [outputs], buffers, blocks, warpgroups, backend, cluster)
     (results,) = call(in_own_buffers(inputs))
     return varying_like(in_own_buffers(results), inputs)
 
@@ -109,6 +111,7 @@ def _build(
     blocks: int,
     warpgroups: int,
     backend: Backend,
+    cluster: int = 1,
 ) -> Callable[..., list[Outputs]]:
     def body(input_refs: Inputs, output_refs: Outputs, allocated: Buffers) -> None:
         def as_views(wanted: Ref, refs: Ref) -> Ref:
@@ -117,16 +120,14 @@ def _build(
         with jax.enable_x64(False):  # Kernels count in int32, and `vmap` traces this body outside the op's own context.
             kernel(input_refs, output_refs, jax.tree.map(as_views, buffers, allocated))
 
-    from pallas_attn.softmax.mosaic.tune import T
-
-    pair = dict(cluster=(2,), cluster_names=("pair",)) if T.get("pair") and "key" not in name else {}
     return plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=[buffers],  # type: ignore[list-item]  # any pytree will do
         grid=(blocks,),
-        **pair,
         grid_names=("block",),
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=(CLUSTER,) if cluster > 1 else (),
         num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=name,

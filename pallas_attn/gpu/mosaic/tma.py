@@ -8,6 +8,7 @@ JAX does not promise that two views of a buffer agree, so the GPU tests and the 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Literal
 
@@ -24,9 +25,10 @@ from pallas_attn.gpu.refs import Index, Ref
 
 Reduction = Literal["add"] | None
 
+CLUSTER = "cluster"  # the name of the axis along which a cluster's blocks lie
+
 _TILE_ROWS = 8
 _WARPS = 4  # in a warpgroup
-_LARGEST_BOX = 256  # along each axis of a copy
 _DIM_STEP = 8  # TMA's strides are multiples of 16 bytes
 
 
@@ -110,7 +112,7 @@ class Tile:
     head: Index
     first_column: Index = 0
     rows: jax.Array | None = None  # how many a store writes, if not all
-    collective_axes: str | None = None
+    is_multicast: bool = False  # whether all blocks of the cluster load it, each a part for all of them
 
     def _view(self, first_row: Index, rows: int, first_column: int, columns: int) -> Ref:
         zero = 0 * self.row  # Pallas refuses a slice that passes the end if its start is a constant
@@ -159,16 +161,8 @@ class Tile:
         pl.loop(whole * _TILE_ROWS, self.rows)(lambda first: copy_rows(first, 1))
 
     def load(self, buffer: Ref, barrier: Ref) -> None:
-        self._each_piece(
-            buffer,
-            lambda array, buffer: plgpu.copy_gmem_to_smem(array, buffer, barrier, collective_axes=self.collective_axes),
-        )
-
-    def prefetch(self, rows: int) -> None:
-        """Starts to bring this many tokens into L2."""
-        dim = self.tokens.shape[3]
-        for first in range(0, dim, _LARGEST_BOX):
-            plgpu.async_prefetch(self._view(0, rows, first, min(dim - first, _LARGEST_BOX)))
+        copy = functools.partial(plgpu.copy_gmem_to_smem, collective_axes=CLUSTER if self.is_multicast else None)
+        self._each_piece(buffer, lambda array, buffer: copy(array, buffer, barrier))
 
     def store(self, buffer: Ref, reduction: Reduction = None) -> None:
         def copy(array: Ref, buffer: Ref) -> None:

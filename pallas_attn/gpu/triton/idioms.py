@@ -24,6 +24,11 @@ def has_large_shared_memory(backend: Backend) -> bool:
     return backend.device.capability in (80, 90, 100, 103, 107, 110)
 
 
+def has_wgmma(backend: Backend) -> bool:
+    """Whether the tensor cores read operands from shared memory, as on Hopper and the large Blackwells."""
+    return 90 <= backend.device.capability < 120
+
+
 def flushed_exp2(x: jax.Array) -> jax.Array:
     """One instruction, which gives 0 below 2^-126. `jnp.exp2` spends three more on such results."""
     pltriton = own_back_end()

@@ -27,7 +27,7 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, Status, chunks_of, unused_output
 from pallas_attn.core.arrays import ceil_div, keep, power_of_two
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.gpu.triton.idioms import has_large_shared_memory
+from pallas_attn.gpu.triton.idioms import has_wgmma
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.linear import algebra
 from pallas_attn.linear.algebra import DECODING, HI_LO, MIN_SCORE_DESCALE, Weights, float16_descale
@@ -64,15 +64,21 @@ def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     tokens = arrays.queries_or_keys
     width = power_of_two(tokens.shape[3])
     value_dim = power_of_two((arrays.state if arrays.values is None else arrays.values).shape[-1])
-    is_roomy = has_large_shared_memory(scan.backend)
+    on_wgmma = has_wgmma(scan.backend)
     if scan.is_decoding:  # many small programs keep more of the state's loads in flight
-        chunk, columns, stages = DECODING, 32, 1
+        chunk, columns, warps, stages = DECODING, 32, 2, 1
     elif matmul(scan, tokens.dtype).dtype == jnp.float32:
-        chunk, columns, stages = 16, 64, 1
-    else:
-        chunk, columns, stages = 64 if is_roomy and width <= 128 else 32, 128, 2
+        chunk, columns, warps, stages = 16, 64, 4, 1
+    elif width > 128:
+        chunk, columns, warps, stages = (32, 128, 8, 2) if on_wgmma else (16, 64, 4, 2)
+    elif scan.normalizer is not None or scan.precise or scan.elu_on_values or scan.rescales_state:
+        chunk, columns, warps, stages = (64, 64, 4, 2) if on_wgmma else (16, 128, 8, 2)
+    elif on_wgmma:
+        chunk, columns, warps, stages = 64, 128, 8, 3
+    else:  # Every warp loads all of Q and K into its registers, so fewer warps load less.
+        chunk, columns, warps, stages = (32, 128, 8, 3) if scan.decays_state else (32, 128, 4, 2)
     columns = min(columns, value_dim)
-    return Config(chunk, columns, TritonConfig(max(columns // 16, 2), stages))
+    return Config(chunk, columns, TritonConfig(min(warps, max(columns // 16, 2)), stages))
 
 
 # A program's span and states

@@ -50,7 +50,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.core.arrays import LOG2_E, Tree, chunked, round_up, shape_of
+from pallas_attn.core.arrays import Tree, chunked, round_up, shape_of
 from pallas_attn.core.backend import Backend
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.gather import any_column, gather_rows
@@ -152,14 +152,16 @@ def _add_to_dq(
     dq, pivots = carry
     interpret = options.backend.interpret
     q, d_out = consumer.resident()
-    q = getattr(consumer, "held", q)
     k = wait_for_tile(rings.q_or_k, step)
-    dp_first = T.get("dpfirst", pipeline.has_wide_heads(job.work))
-    v = None if T.get("latev") else wait_for_tile(rings.do_or_v, step)
+    v = wait_for_tile(rings.do_or_v, step)
+    # Wide heads leave V one slot. With dP first, the producer can refill it sooner.
+    dp_first = T.get("dpfirst", max(job.work.head_dims) > 2 * WIDTH)
 
     def compute_d_scores(products: Ref, d_weights: Ref) -> tuple[jax.Array, RowSums | None]:
         if dp_first:
+            # dP = dO V^T
             panels.add_transposed_product(d_weights, d_out, v)
+            # S = Q K^T
             pending = panels.add_transposed_product(products, q, k)
             d_weights = idioms.finished(d_weights, pending)
             rings.do_or_v.release(step)
@@ -168,19 +170,15 @@ def _add_to_dq(
             # S = Q K^T
             panels.add_transposed_product(products, q, k)
             # dP = dO V^T
-            pending = panels.add_transposed_product(d_weights, d_out, v or wait_for_tile(rings.do_or_v, step))
+            pending = panels.add_transposed_product(d_weights, d_out, v)
         scores, slope = logits.scores(idioms.finished(products, pending))
         scores = consumer.apply_mask(scores, step)
 
         def exponentiate(scores: jax.Array) -> jax.Array:
-            if T.get("fma"):
-                return jnp.exp2(
-                    scores * (logits.unit * LOG2_E) - idioms.spread(lse * (logits.unit * LOG2_E), job.columns)
-                )
             return logits.weights(scores, idioms.spread(lse, job.columns))
 
         # For wide heads with no cap, the other consumer's products hide the exponentials, and a branch only costs time.
-        is_exposed = _is_narrow(job.work) or slope is not None or T.get("exposed")
+        is_exposed = _is_narrow(job.work) or slope is not None
         weights = _beside_wgmma(job, exponentiate, scores) if is_exposed else exponentiate(scores)
         if not dp_first:
             d_weights = idioms.finished(d_weights)
@@ -206,9 +204,7 @@ def _add_to_dq(
                 sums = RowSums(jnp.zeros_like(pivots.largest))
             return pivot.update(pivots, sums, _largest_with_column(d_scores), job.streamed_tile(step) * job.columns)
 
-        updated = (
-            pivots if T.get("nopivot") else update(pivots) if T.get("inline") else _beside_wgmma(job, update, pivots)
-        )
+        updated = _beside_wgmma(job, update, pivots)
         summed = idioms.finished(total) + dq if interpret else idioms.finished(total)
         if row_sums is not None:
             added = any_column(idioms.finished(row_sums), options.backend)
@@ -239,20 +235,16 @@ def _sum_dq(options: Options, consumer: Consumer, results: QueryGradients) -> No
         consumer.store_vectors(results.delta, delta)
         scaled_delta = delta if loss_scale is None else delta * loss_scale
 
-    if T.get("qreg"):
-        consumer.held = [plgpu.load(panel, layout=idioms.TILE) for panel in consumer.resident().q_or_k]
     add_tile = functools.partial(_add_to_dq, options, consumer, (lse, scaled_delta, loss_scale))
     pivots = pivot.initial_state(jnp.zeros(WIDTH, jnp.float32), logits)
     pivots = jax.tree.map(lambda vector: plgpu.layout_cast(vector, PER_ROW), pivots)
     dq, pivots = lax.fori_loop(0, job.steps, add_tile, (consumer.zeros_for(results.dq), pivots))
-    if T.get("direct"):
-        consumer.prefetch_next_tile()
 
     factor, _ = logits.gradient_factors(loss_scale)
     dq, pivots = dq * factor, pivot.unscaled(pivots, logits, loss_scale)
     if results.pivots is not None:
         consumer.store_vectors(results.pivots, pivots)
-    if given is not None and not T.get("nogather"):
+    if given is not None:
         keys = consumer.own_columns_of(job.work.k.at[job.streamed_row, :, lax.div(job.head, job.work.group)])
         # A row with no pivot reads the first key, which may be padding.
         pivot_keys = gather_rows(keys, pivots.key, options.backend).astype(jnp.float32)
@@ -281,10 +273,7 @@ def _add_to_dk_and_dv(
     # S^T = K Q^T
     scores, slope = logits.scores(panels.transposed_product(k, q))
     statistics = wait_for_tile(statistics_ring, step)
-    if not T.get("fma"):
-        weights = logits.weights(consumer.apply_mask(scores, step), statistic(statistics, LSE))
-    if T.get("fma"):
-        weights = jnp.exp2(consumer.apply_mask(scores, step) * (logits.unit * LOG2_E) - statistic(statistics, LSE))
+    weights = logits.weights(consumer.apply_mask(scores, step), statistic(statistics, LSE))
     rounded_weights = lax.optimization_barrier(weights.astype(dtype))
     if sum(total.shape[1] for total in sums) > 256 or job.columns > WIDTH:
         # P^T in float32 does not fit in registers beside dP^T, so dS^T is computed from the rounded copy.
@@ -319,8 +308,6 @@ def _sum_dk_and_dv(logits: Logits, consumer: Consumer, results: tuple[Ref, Ref])
     loss_scale = job.work.loss_scale_at(job.coords)
     add_tile = functools.partial(_add_to_dk_and_dv, logits, consumer, loss_scale)
     sums = lax.fori_loop(0, job.steps, add_tile, tuple(map(consumer.zeros_for, results)))
-    if T.get("direct"):
-        consumer.prefetch_next_tile()
     factors = logits.gradient_factors(loss_scale)
     for result, buffers, total, factor in zip(results, job.buffers.resident, sums, factors, strict=True):
         consumer.store_gradient(result, buffers, total * factor)
@@ -329,8 +316,6 @@ def _sum_dk_and_dv(logits: Logits, consumer: Consumer, results: tuple[Ref, Ref])
 
 def _prefetch_next_tile(consumer: Consumer) -> None:
     """The gradients are staged in the resident tokens' buffers, so TMA must have read them before the next load."""
-    if T.get("direct"):
-        return
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     consumer.prefetch_next_tile()
 
@@ -348,7 +333,7 @@ def _kernel(
 ) -> None:
     tiled, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident else T.get("regs", (232, 40))
+    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident else (232, 40)
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     take_roles(
         *pipeline.consumer_roles(
@@ -376,20 +361,23 @@ def _launch(
     rows = _resident_rows(work)
     consumers = rows // WIDTH
     tiled = pipeline.tiled_work(work, rows, columns, backend)
-    if not work.keys_are_resident and options.logits.soft_cap is None and (_is_narrow(work) or T.get("ones")):
+    if not work.keys_are_resident and options.logits.soft_cap is None and max(work.head_dims) <= T.get("dqones", 256):
         tiled = pipeline.with_ones(tiled, columns)
     is_wide = pipeline.has_wide_heads(work)
     readers = len(pipeline.split_columns(dim)) if is_wide else consumers
-    scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores)
+    cluster = pipeline.cluster_size(work, backend)
+    scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores, cluster)
+    choices = pipeline.buffer_choices(tiled, columns, consumers=consumers, readers=readers, cluster=cluster)
     return launch(
         functools.partial(_kernel, consume, dim, backend),
         name="softmax_key_gradients" if work.keys_are_resident else "softmax_query_gradients",
         inputs=(tiled, scheduler),
         outputs=results,
-        buffers=next(filter(fits, pipeline.buffer_choices(tiled, columns, consumers=consumers, readers=readers))),
-        blocks=count_blocks(tiled.work, rows, scheduler),
+        buffers=next(filter(fits, choices)),
+        blocks=count_blocks(tiled.work, rows, scheduler, cluster),
         warpgroups=readers + 1,
         backend=backend,
+        cluster=cluster,
     )
 
 
@@ -406,7 +394,7 @@ def _whole_tiles(shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
 def query_gradients(work: Work, options: Options) -> QueryGradients:
     # With wider tiles of keys, Q and dO are read from shared memory less often. But they need more registers.
     columns = 2 * WIDTH if max(work.head_dims) <= 128 and options.logits.soft_cap is None else WIDTH
-    columns = WIDTH // 2 if pipeline.has_wide_heads(work) else T.get("columns", columns)
+    columns = WIDTH // 2 if pipeline.has_wide_heads(work) else columns
     rows = _resident_rows(work)
     shape = _result_like(work.q, options).shape if work.computes_delta else _whole_tiles(work.q.shape, rows)
     results = work.query_gradients(shape, rows, options.logits)

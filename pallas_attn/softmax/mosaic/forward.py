@@ -22,11 +22,12 @@ few queries, and the bound is the time to read K and V.
 Step j of a consumer:
 
     1. Wait for V_{j-1}. The previous step has already waited for K_j.
-    2. Start S_j = Q K_j^T, and then O += P_{j-1} V_{j-1}. In training, add the rounded P_{j-1} to row_sum.
-    3. Wait for S_j alone, and release K_j.
-    4. While the second product runs, mask S_j and compute P_j, the rescale factors and the rows' new state.
-    5. Wait for K_{j+1}. After the job's last S, start to load the next job's Q instead.
-    6. Wait for O, release V_{j-1}, and rescale O.
+    2. Start S_j = Q K_j^T, and rescale O while it runs.
+    3. Start O += P_{j-1} V_{j-1}. In training, add the rounded P_{j-1} to row_sum.
+    4. Wait for S_j alone, and release K_j.
+    5. While the second product runs, mask S_j and compute P_j, the rescale factors and the rows' new state.
+    6. Wait for K_{j+1}. After the job's last S, start to load the next job's Q instead.
+    7. Wait for O, and release V_{j-1}.
 
 The first step has no P V, and the last P V follows the loop. In training the kernel also stores the remainder of O's
 rounding (see `pivot.py`). `pipeline.py` has the producer and the buffers.
@@ -34,11 +35,11 @@ rounding (see `pivot.py`). `pipeline.py` has the producer and the buffers.
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.arrays import LOG2_E, reciprocal, resize, round_up
@@ -49,41 +50,57 @@ from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import EMPTY, Options, SoftmaxState, rounded, spread
 from pallas_attn.softmax.mosaic import panels, pipeline
-from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Staging, TiledWork, wait_for_tile
+from pallas_attn.softmax.mosaic.panels import Panels
+from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Job, Staging, TiledWork, wait_for_tile
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
 from pallas_attn.softmax.mosaic.tune import T
 from pallas_attn.softmax.work import ForwardResults, Work
 
+_LARGEST_FUSED = 256.0  # up to this exponent, its rounding changes a weight by at most 1e-5
+
 _Softmax = tuple[jax.Array, jax.Array, SoftmaxState]  # P, the rescale factors and the new state
-_Carry = tuple[jax.Array, jax.Array, SoftmaxState]  # O, the P whose product O still lacks, and the state
+
+
+class _Carry(NamedTuple):
+    out: jax.Array  # O, before the last rescale and without the last P V
+    weights: jax.Array  # the last P, rounded
+    rescale: jax.Array
+    state: SoftmaxState
 
 
 def _next_weights(options: Options, scores: jax.Array, state: SoftmaxState) -> _Softmax:
-    logits = options.logits
-    if not T.get("fma"):
-        return logits.next_weights(scores, state)
-    factor = logits.unit * LOG2_E
+    """`Logits.next_weights`, with one fused multiply-add for each score in place of a subtraction and a product.
+
+    Rounding row_max * factor would spoil the exponents of a row with huge scores, so such a row still subtracts first.
+    """
+    if T.get("nofma"):
+        return options.logits.next_weights(scores, state)
+    factor = options.logits.unit * LOG2_E
     row_max = jnp.maximum(state.row_max, scores.max(1))
-    rescale = logits.weights(state.row_max, row_max)
-    offset = row_max * factor
-    if T["fma"] == 2:
-        is_huge = jnp.abs(offset) > 256.0
-        scores = lax.cond(
-            in_any_row_of_warp(is_huge, options.backend),
-            lambda scores: scores - spread(jnp.where(is_huge, row_max, 0.0), scores),
-            lambda scores: scores,
-            scores,
-        )
-        offset = jnp.where(is_huge, 0.0, offset)
-    weights = jnp.exp2(scores * factor - spread(offset, scores))
+    rescale = options.logits.weights(state.row_max, row_max)
+    is_huge = jnp.abs(row_max * factor) > _LARGEST_FUSED
+    scores = lax.cond(
+        in_any_row_of_warp(is_huge, options.backend),
+        lambda scores: scores - spread(jnp.where(is_huge, row_max, 0.0), scores),
+        lambda scores: scores,
+        scores,
+    )
+    weights = jnp.exp2(scores * factor - spread(jnp.where(is_huge, 0.0, row_max * factor), scores))
     return weights, rescale, SoftmaxState(row_max, state.row_sum * rescale)
 
 
 def _rescaled(options: Options, out: jax.Array, rescale: jax.Array) -> jax.Array:
-    if not T.get("skip"):
+    """Late in a long row the maximum seldom changes, and a warp in which none has changed skips the work."""
+    if T.get("noskip"):
         return out * spread(rescale, out)
     has_changed = in_any_row_of_warp(rescale != 1, options.backend)
     return lax.cond(has_changed, lambda out: out * spread(rescale, out), lambda out: out, out)
+
+
+def _holds_q_in_registers(job: Job) -> bool:
+    """Each product then reads only K from shared memory. Wider heads leave no registers for it."""
+    has_like_panels = len(job.buffers.resident.q_or_k) == len(job.buffers.rings.q_or_k.slots)
+    return has_like_panels and WIDTH < max(job.work.head_dims) <= 2 * WIDTH and not T.get("noqreg")
 
 
 def _consume(options: Options, initial: SoftmaxState | None, results: ForwardResults, consumer: Consumer) -> None:
@@ -97,107 +114,77 @@ def _consume(options: Options, initial: SoftmaxState | None, results: ForwardRes
     round_to_output = functools.partial(rounded, dtype=out_ref.dtype, in_xla=options.backend.interpret)
     # In training, row_sum adds up the rounded P. Like O, it then lags one step behind.
     sums_rounded = job.work.saves_remainder
+    sums_by_product = job.tiled.ones is not None
 
-    def softmax_of(scores, state):
-        weights, rescale, state = _next_weights(options, scores, state)
-        return weights, rescale, state if sums_rounded else state.with_weights(weights)
-
-    if T.get("qreg"):
+    held = None
+    if _holds_q_in_registers(job):
         held = [plgpu.load(panel, layout=idioms.TILE) for panel in consumer.resident().q_or_k]
         consumer.prefetch_next_tile()
 
-    def queries():
-        return held if T.get("qreg") else consumer.resident().q_or_k
-
-    turns = job.buffers.turns
-
-    def take_turn():
-        if turns is not None:
-            plgpu.barrier_wait(turns.at[consumer.index])
-
-    def pass_turn():
-        if turns is not None:
-            plgpu.barrier_arrive(turns.at[lax.rem(consumer.index + 1, job.consumers)])
-
-    if turns is not None:
-        job.when_first(lambda: pl.when(consumer.index == job.consumers - 1)(pass_turn))
-    sums_by_product = job.tiled.ones is not None
+    def start_scores(products: Ref, k: Panels) -> None:
+        # S_j = Q K_j^T
+        panels.add_transposed_product(products, held or consumer.resident().q_or_k, k)
 
     def softmax(products: jax.Array, step: jax.Array, state: SoftmaxState) -> _Softmax:
         keys.release(step)
         scores, _ = options.logits.scores(products)
-        result = lax.optimization_barrier(softmax_of(consumer.apply_mask(scores, step), state))
+        weights, rescale, state = _next_weights(options, consumer.apply_mask(scores, step), state)
+        result = lax.optimization_barrier((weights, rescale, state if sums_rounded else state.with_weights(weights)))
         # Waiting for K at this point also stops ptxas from moving the wait for P V ahead of the softmax.
-        lax.cond(
-            step + 1 < job.steps,
-            lambda: keys.wait(step + 1),
-            (lambda: None) if T.get("qreg") else consumer.prefetch_next_tile,
-        )
+        after_last = (lambda: None) if held else consumer.prefetch_next_tile
+        lax.cond(step + 1 < job.steps, lambda: keys.wait(step + 1), after_last)
         return result
 
     def first_products(products: Ref) -> jax.Array:
-        # S_0 = Q K_0^T
-        panels.add_transposed_product(products, queries(), wait_for_tile(keys, first))
+        start_scores(products, wait_for_tile(keys, first))
         return idioms.finished(products)
 
     def advance(step: jax.Array, carry: _Carry) -> _Carry:
-        out, previous_weights, state, owed = carry
         k = tma.tiled(keys.operand(step))
         previous_v = consumer.own_columns(wait_for_tile(values, step - 1))
-        take_turn()
 
         def multiply(products: Ref, total: Ref, row_sums: Ref = None) -> tuple[jax.Array, _Softmax]:
-            if can_set_accumulator and not T.get("late"):
+            start_scores(products, k)
+            out = _rescaled(options, lax.optimization_barrier(carry.out), carry.rescale)
+            if can_set_accumulator:
                 total[...] = out
-            # S_j = Q K_j^T
-            panels.add_transposed_product(products, queries(), k)
-            if T.get("turns") == 2:
-                pass_turn()
-            if T.get("late"):
-                total[...] = _rescaled(options, lax.optimization_barrier(out), owed)
-            # O += P_{j-1} V_{j-1}
-            pending = panels.add_product(total, previous_weights, previous_v)
-            if T.get("turns") == 1:
-                pass_turn()
-            so_far = state
+            # O = O * rescale + P_{j-1} V_{j-1}
+            pending = panels.add_product(total, carry.weights, previous_v)
+            state = carry.state
             if sums_by_product:
                 # row_sum += P_{j-1} 1
-                pending += consumer.add_row_sums(row_sums, previous_weights)
+                pending += consumer.add_row_sums(row_sums, carry.weights)
             elif sums_rounded:
-                so_far = lax.optimization_barrier(state.with_weights(previous_weights))
-            weights, rescale, so_far = softmax(idioms.finished(products, pending), step, so_far)
-            summed = idioms.finished(total) if can_set_accumulator else idioms.finished(total) + out
+                state = lax.optimization_barrier(state.with_weights(carry.weights))
+            weights, rescale, state = softmax(idioms.finished(products, pending), step, state)
+            out = idioms.finished(total) if can_set_accumulator else idioms.finished(total) + out
             if sums_by_product:
                 added = any_column(idioms.finished(row_sums), options.backend)
-                so_far = so_far._replace(row_sum=so_far.row_sum + rescale * added)
-            return summed, (weights, rescale, so_far)
+                state = state._replace(row_sum=state.row_sum + rescale * added)
+            return out, (weights, rescale, state)
 
-        widths = [job.columns, out.shape[1]] + [pipeline.SUM_COLUMNS] * sums_by_product
+        widths = [job.columns, carry.out.shape[1]] + [pipeline.SUM_COLUMNS] * sums_by_product
         out, (weights, rescale, state) = idioms.with_accumulators(multiply, *widths)
         values.release(step - 1)
-        if T.get("late"):
-            return out, weights.astype(out_ref.dtype), state, rescale
-        return _rescaled(options, out, rescale), weights.astype(out_ref.dtype), state, None
+        return _Carry(out, weights.astype(out_ref.dtype), rescale, state)
 
     # The prologue computes the first tile's P, and the loop takes the other tiles.
     starts = EMPTY if initial is None else (ref[job.coords.sequence, job.head] for ref in initial)
     state = SoftmaxState(*(plgpu.layout_cast(jnp.full(WIDTH, value, jnp.float32), PER_ROW) for value in starts))
-    weights, owed, state = softmax(idioms.with_accumulators(first_products, job.columns), first, state)
-    carry = consumer.zeros_for(out_ref), weights.astype(out_ref.dtype), state, owed if T.get("late") else None
-    out, weights, state, owed = lax.fori_loop(1, job.steps, advance, carry)
-    if T.get("late"):
-        out = out * spread(owed, out)
+    weights, rescale, state = softmax(idioms.with_accumulators(first_products, job.columns), first, state)
+    start = _Carry(consumer.zeros_for(out_ref), weights.astype(out_ref.dtype), rescale, state)
+    out, weights, rescale, state = lax.fori_loop(1, job.steps, advance, start)
 
     # The epilogue adds the last product, normalises O and stores it.
     last_v = consumer.own_columns(wait_for_tile(values, job.steps - 1))
 
     def add_last(total: Ref) -> None:
-        # O += P V
+        # O = O * rescale + P V
         panels.add_product(total, weights, last_v)
 
     if sums_rounded:
         state = state.with_weights(weights)
-    (out,) = idioms.updating(add_last, out)
+    (out,) = idioms.updating(add_last, out * spread(rescale, out))
     values.release(job.steps - 1)
     out = out * spread(reciprocal(state.row_sum), out)
     _store_out(consumer, out_ref, out)
@@ -230,7 +217,7 @@ def _kernel(
 ) -> None:
     tiled, initial, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (160, 32) if consumers == 3 else T.get("regs", (232, 40))
+    consumer_registers, producer_registers = (160, 32) if consumers == 3 else (232, 40)
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     consume = functools.partial(_consume, options, initial, results)
     take_roles(
@@ -246,8 +233,6 @@ def _tile_sizes(work: Work) -> tuple[int, int]:
     key_dim, value_dim = work.head_dims
     if pipeline.has_wide_heads(work):
         return WIDTH, WIDTH // 2
-    if "tile" in T:
-        return T["tile"]
     # Narrow heads spend most of their time in the softmax, and leave registers for a third consumer to hide it.
     consumers = 3 if max(key_dim, value_dim) <= WIDTH else 2
     rows = min(round_up(work.resident_tokens, WIDTH), consumers * WIDTH)
@@ -273,15 +258,17 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
     consumers = rows // WIDTH
     is_wide = pipeline.has_wide_heads(work)
     readers = len(pipeline.split_columns(work.head_dims[1])) if is_wide else consumers
-    scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores)
+    cluster = pipeline.cluster_size(work, backend)
+    scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores, cluster)
     tiled = pipeline.tiled_work(work, rows, columns, backend)
-    if work.saves_remainder and (max(work.head_dims) <= WIDTH or T.get("ones")):
+    if work.saves_remainder and max(work.head_dims) <= T.get("ones", 2 * WIDTH):
         tiled = pipeline.with_ones(tiled, columns)
     results = tiled.work.forward_results(rows)
     stagings = _staging_choices(tiled.work.q, results, consumers, is_persistent=scheduler is not None)
-    if is_wide or work.is_ragged or T.get("direct"):
+    if is_wide or work.is_ragged:
         stagings = [Staging()]
-    choices_for = functools.partial(pipeline.buffer_choices, tiled, columns, consumers=consumers, readers=readers)
+    sizes = {"consumers": consumers, "readers": readers, "cluster": cluster}
+    choices_for = functools.partial(pipeline.buffer_choices, tiled, columns, **sizes)
     choices = choices_for(stagings=stagings)
     if work.saves_remainder:  # a buffer for the remainder saves more time than deeper rings do
         choices = itertools.chain(choices_for(stagings=stagings[:1]), choices)
@@ -291,9 +278,10 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
         inputs=(tiled, initial, scheduler),
         outputs=results,
         buffers=next(filter(fits, choices)),
-        blocks=count_blocks(tiled.work, rows, scheduler),
+        blocks=count_blocks(tiled.work, rows, scheduler, cluster),
         warpgroups=readers + 1,
         backend=backend,
+        cluster=cluster,
     )
-    sizes = {1: work.resident_tokens, 3: work.head_dims[1]}
-    return ForwardResults(resize(out, sizes), None if remainder is None else resize(remainder, sizes), state)
+    shape = {1: work.resident_tokens, 3: work.head_dims[1]}
+    return ForwardResults(resize(out, shape), None if remainder is None else resize(remainder, shape), state)

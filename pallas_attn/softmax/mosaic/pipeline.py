@@ -15,6 +15,7 @@ differ in what their consumers compute, which is in their own files. This file h
     ones_loaded           the producer's copy of `with_ones`      each consumer, before its first job
     loaded_with_padding   TMA copies of a tile that has padding   the producer, which zeroes the padding and then
                                                                   arrives on ring.loaded itself
+    free_in_cluster       both producers of a cluster             both, before they multicast a tile into the slot
 """
 
 import dataclasses
@@ -101,8 +102,7 @@ def split_columns(dim: int) -> list[range]:
 def with_ones(tiled: TiledWork, columns: int) -> TiledWork:
     """Lets the consumers sum the rows of a 16-bit tile by a product with 8 columns of ones, the narrowest wgmma.
 
-    Otherwise each entry takes two instructions, to unpack it and to add it. That is still the cheaper way for wide
-    heads, where the tensor cores are the bottleneck.
+    Otherwise each entry takes two instructions, to unpack it and to add it.
     """
     return tiled._replace(ones=jnp.ones((SUM_COLUMNS, columns), tiled.work.q.dtype))
 
@@ -136,8 +136,11 @@ class Buffers(NamedTuple):
     loaded_with_padding: Side  # a barrier for each streamed array whose padding must be zeroed
     ones: Ref
     ones_loaded: Ref
-    turns: Ref = None
-    both_free: Ref = None
+    free_in_cluster: Ref  # a barrier for each slot of K and of V, or None: see `cluster_size`
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.free_in_cluster is None else 2
 
 
 def _run_length(work: Work, columns: int) -> int:
@@ -145,8 +148,20 @@ def _run_length(work: Work, columns: int) -> int:
     return columns if work.pages is None else math.gcd(work.k.shape[1], columns)
 
 
+def cluster_size(work: Work, backend: Backend) -> int:
+    """Two blocks that take the same queries of two heads in a group stream the same keys, and can share their loads.
+
+    That halves the reads from L2. Long kernels run at the GPU's power limit, where that saves time. The interpreter
+    has no multicast.
+    """
+    if work.keys_are_resident or work.group % 2 or work.is_ragged or backend.interpret or T.get("nopair"):
+        return 1
+    has_whole_tiles = work.pages is None and not any(map(tma.is_ragged, work.streamed))
+    return 2 if has_whole_tiles and not has_wide_heads(work) and (work.mask is None or work.mask.shape[1] == 1) else 1
+
+
 def buffer_choices(
-    tiled: TiledWork, columns: int, *, consumers: int, readers: int, stagings: Sequence[Staging] = ()
+    tiled: TiledWork, columns: int, *, consumers: int, readers: int, cluster: int = 1, stagings: Sequence[Staging] = ()
 ) -> Iterator[Buffers]:
     """The possible buffers, from the deepest rings to the shallowest. A kernel takes the first that fits.
 
@@ -166,9 +181,9 @@ def buffer_choices(
     def barrier_for(ring: Ring[Panels], *, clears: bool) -> Ref:
         return plgpu.Barrier(num_arrivals=len(ring.slots) * runs) if has_padding and clears else None
 
+    in_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=(tma.CLUSTER,))
     # With one slot for V the forward kernel would deadlock, as it waits for the next K while it still holds a V.
     depths = [(4, 4), (3, 3), (2, 2)] + ([(2, 1)] if work.is_backward else [])
-    depths = T.get("depths", depths)
     for (first_depth, second_depth), staging in itertools.product(depths, stagings or [Staging()]):
         first = ring_for(work.streamed.q_or_k, first_depth)
         second = ring_for(work.streamed.do_or_v, second_depth)
@@ -185,10 +200,7 @@ def buffer_choices(
             loaded_with_padding=Side(barrier_for(first, clears=work.is_backward), barrier_for(second, clears=True)),
             ones=None if tiled.ones is None else idioms.tiles((1, *tiled.ones.shape), tiled.ones.dtype),
             ones_loaded=None if tiled.ones is None else plgpu.Barrier(num_arrivals=1),
-            both_free=plgpu.ClusterBarrier(collective_axes=("pair",), num_barriers=8)
-            if T.get("pair") and not work.keys_are_resident
-            else None,
-            turns=plgpu.Barrier(num_arrivals=1, num_barriers=consumers) if T.get("turns") else None,
+            free_in_cluster=None if cluster == 1 else in_cluster(num_barriers=2 * first_depth),
         )
 
 
@@ -233,8 +245,8 @@ class Job:
         self.steps = self.tiles * self.work.streamed_heads
 
     def coords_of(self, job: jax.Array) -> TileCoords:
-        if self.buffers.both_free is not None:
-            job = 2 * job + lax.axis_index("pair")
+        if self.buffers.cluster > 1:
+            job = self.buffers.cluster * job + lax.axis_index(tma.CLUSTER)
         return self.work.coords_of(job, self.consumers * WIDTH)
 
     def when_first(self, action: Callable[[], None]) -> None:
@@ -266,6 +278,7 @@ def for_each_job(
 ) -> None:
     """The outer loop of every warpgroup."""
     own, busy = lax.axis_index("block"), tiled.work.busy_blocks(buffers.resident_loaded.shape[0] * WIDTH)
+    busy = busy // buffers.cluster if isinstance(busy, int) else lax.div(busy, buffers.cluster)
     if scheduler is None:
         pl.when(isinstance(busy, int) or own < busy)(lambda: body(Job(tiled, buffers)))
         return
@@ -324,11 +337,11 @@ def _clear_padding(job: Job, slot: Panels, tile: jax.Array) -> None:
 def _fill_slot(job: Job, ring: Ring[Panels], runs: list[tma.Tile], step: jax.Array, with_padding: Ref) -> None:
     """Waits until the step's slot is free, and copies the tile into it. `with_padding` is a barrier or None."""
     ring.wait_for_release(step - ring.depth)
-    if job.buffers.both_free is not None:
-        free = job.buffers.both_free.at[ring.slot(step) + 4 * (ring is job.buffers.rings.do_or_v)]
+    if job.buffers.cluster > 1:
+        free = job.buffers.free_in_cluster.at[2 * ring.slot(step) + int(ring is job.buffers.rings.do_or_v)]
         plgpu.barrier_arrive(free)
         plgpu.barrier_wait(free)
-        runs = [dataclasses.replace(run, collective_axes="pair") for run in runs]
+        runs = [dataclasses.replace(run, is_multicast=True) for run in runs]
     slot = ring.at(step)
     loaded = ring.barrier(step)
     tile = job.streamed_tile(step)
@@ -383,13 +396,6 @@ def produce(job: Job) -> None:
     rings = job.buffers.rings
     if job.tiled.ones is not None:
         job.when_first(lambda: plgpu.copy_gmem_to_smem(job.tiled.ones, job.buffers.ones.at[0], job.buffers.ones_loaded))
-
-    if T.get("l2") and job.persistent is not None:
-        given = job.work.delta_inputs
-        rows = job.consumers * WIDTH
-        row, head = job.coords.resident_at
-        for array in job.work.resident.present + ([] if given is None else [given.out, given.remainder]):
-            tma.Tile(array, row, job.coords.tile * rows, head).prefetch(rows)
 
     @pl.loop(0, job.steps)
     def _(step: jax.Array) -> None:
@@ -544,8 +550,8 @@ class Consumer:
 
     @property
     def stores_directly(self) -> bool:
-        """TMA stores whole tiles from a buffer. Wide heads leave no room for one, and a ragged tile has other owners."""
-        return self.columns is not None or self.job.work.is_ragged or bool(T.get("direct"))
+        """TMA stores whole tiles from a buffer. Wide heads have no room for one, and ragged jobs share tiles."""
+        return self.columns is not None or self.job.work.is_ragged
 
     def _own_tokens(self) -> jax.Array:
         """The resident tokens' indices, with -1 for those whose results this job may not store."""

@@ -13,7 +13,6 @@ import numpy as np
 
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.mask import Geometry
-from pallas_attn.softmax.mosaic.tune import T
 from pallas_attn.softmax.work import Work
 
 _JOB_OVERHEAD = 96  # starting and finishing a job takes as long as streaming this many tokens
@@ -38,15 +37,12 @@ def _count_streamed_tiles(geometry: Geometry, rows: int, columns: int) -> np.nda
     return np.maximum(stop - start, 1)
 
 
-def _equal_shares(work: Work, rows: int, columns: int, cores: int) -> list[list[int]]:
+def _equal_shares(steps: np.ndarray, columns: int, cores: int) -> list[list[int]]:
     """One block for each SM, if a static mask gives every job's length.
 
     Under a causal mask no round-robin order is even for all shapes. So this simulates the GPU's own scheduler: each
     job in turn goes to the block with the least work so far.
     """
-    steps = _count_streamed_tiles(work.geometry, rows, columns)[work.tiles_in_order(rows)] * work.streamed_heads
-    if T.get("pair") and not work.keys_are_resident:
-        steps, cores = steps[::2], cores // 2
     costs = steps * columns + _JOB_OVERHEAD
     loads = [(0, index) for index in range(cores)]
     shares: list[list[int]] = [[] for _ in range(cores)]
@@ -67,29 +63,33 @@ def _shrinking_shares(jobs: int, cores: int) -> list[list[int]]:
     waves = [range(first, first + cores) for first in range(0, jobs, cores)]
     shares = []
     while waves:
-        count = max(1, int(len(waves) * T.get("part", 0.5)))
+        count = max(1, len(waves) // 2)
         dealt = [wave[::-1] if index % 2 else wave for index, wave in enumerate(waves[:count])]
         shares += [[job for job in share if job < jobs] for share in zip(*dealt, strict=True)]
         waves = waves[count:]
     return [share for share in shares if share]
 
 
-def schedule_tiles(work: Work, rows: int, columns: int, cores: int) -> TileScheduler | None:
-    """Assigns the jobs to persistent blocks, or returns None if each job should get a block of its own."""
-    jobs = work.blocks(rows)
+def schedule_tiles(work: Work, rows: int, columns: int, cores: int, cluster: int = 1) -> TileScheduler | None:
+    """Assigns the jobs to persistent blocks, or returns None if each job should get a block of its own.
+
+    The blocks of a cluster take consecutive jobs together, so they count as one block here, and those jobs as one.
+    """
+    jobs, cores = work.blocks(rows) // cluster, cores // cluster
     if jobs <= cores:
         return None
-    shares = _equal_shares(work, rows, columns, cores) if work.has_static_ranges else _shrinking_shares(jobs, cores)
+    if work.has_static_ranges:
+        tiles = _count_streamed_tiles(work.geometry, rows, columns)[work.tiles_in_order(rows)[::cluster]]
+        shares = _equal_shares(tiles * work.streamed_heads, columns, cores)
+    else:
+        shares = _shrinking_shares(jobs, cores)
     if len(shares) == jobs:
         return None
-    if T.get("pair") and not work.keys_are_resident:
-        if not work.has_static_ranges:
-            shares = _shrinking_shares(jobs // 2, cores // 2)
     next_jobs = np.full(jobs, -1, np.int32)
     for share in shares:
         next_jobs[share[:-1]] = share[1:]
     return TileScheduler(jnp.asarray(np.array([share[0] for share in shares], np.int32)), jnp.asarray(next_jobs))
 
 
-def count_blocks(work: Work, rows: int, scheduler: TileScheduler | None) -> int:
-    return work.blocks(rows) if scheduler is None else len(scheduler.first_jobs)
+def count_blocks(work: Work, rows: int, scheduler: TileScheduler | None, cluster: int) -> int:
+    return work.blocks(rows) // cluster if scheduler is None else len(scheduler.first_jobs)
