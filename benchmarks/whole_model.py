@@ -45,7 +45,6 @@ CONFIG: dict[str, Any] = {
     "linear_num_value_heads": 16,
     "vocab_size": 248320,
     "tie_word_embeddings": True,
-    "tokenizer_class": "PreTrainedTokenizerFast",
 }
 TOKENS = 4096  # of the prompt, and of each row in training
 ROWS = 4
@@ -74,8 +73,9 @@ def write_model(folder: pathlib.Path) -> None:
         weights |= {f"layers.{index}.{name}": weight for name, weight in own.items()}
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(CONFIG["vocab_size"])}, "w0")
-    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    words = ["w", *(f"w{number}" for number in range(2, CONFIG["vocab_size"])), "<|endoftext|>"]
+    vocabulary = {word: token for token, word in enumerate(words)}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(str(folder / "tokenizer.json"))
 
 
 def _timed(call: Callable[[], object]) -> Figures:
@@ -131,7 +131,7 @@ def first_token(folder: pathlib.Path) -> Figures:
     seconds = {}
     with tempfile.TemporaryDirectory() as cache:
         for run in "first", "second":
-            command = [sys.executable, "-m", "examples.generate", str(folder), "w5", "--tokens", "1"]
+            command = [sys.executable, "-m", "examples.generate", str(folder), "w", "--tokens", "1"]
             start = time.perf_counter()
             environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
             with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:

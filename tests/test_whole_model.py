@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 
 import jax
 import numpy as np
@@ -131,7 +132,7 @@ def test_smollm_agrees_with_transformers(capsys, monkeypatch):
     assert "Paris" in tokenizer.decode(rows[0])
     monkeypatch.setattr(generate, "LanguageModel", lambda *arguments: ours)
     generate.main([SMOLLM, "--chat", *questions, "--tokens", "7", "--chunk", "40", "--context", "64"])
-    assert capsys.readouterr().out == "\n\n".join(map(tokenizer.decode, rows)) + "\n"
+    assert capsys.readouterr().out == "\n\n".join(tokenizer.decode(rows, skip_special_tokens=True)) + "\n"
 
 
 @pytest.mark.parametrize(
@@ -253,8 +254,12 @@ def test_fine_tuning_follows_transformers_and_saves_what_it_loads(tmp_path, caps
     text = tiny_config("qwen3_5_moe_text", tie_word_embeddings=True, **_TWO_OF_FOUR).to_dict()
     config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision, tie_word_embeddings=True)
     before = saved(with_drawn_weights(transformers.Qwen3_5MoeForConditionalGeneration(config)), tmp_path / "model")
-    texts = [list(range(3, 9)), [9, 4, 30], [20, 21, 22, 23]]
-    (tmp_path / "text.txt").write_text("\n\n".join(" ".join(f"w{token}" for token in text) for text in texts))
+    # transformers gives every Qwen its own kind of tokenizer. In this one each letter is a token, and 0 ends a text.
+    letters = ["<|endoftext|>", *string.ascii_letters[:49]]
+    vocabulary = {letter: token for token, letter in enumerate(letters)}
+    transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template="a").save_pretrained(tmp_path / "model")
+    texts = [[*range(3, 8), 0], [9, 4, 0], [20, 21, 22, 0]]
+    (tmp_path / "text.txt").write_text("\n\n".join("".join(letters[token] for token in text[:-1]) for text in texts))
 
     def loss_of(theirs):
         logits = torch.tensor(np.concatenate([logits_of(theirs, text[:-1]) for text in texts]))

@@ -59,6 +59,11 @@ class StoredWeight(NamedTuple):
         return self.file.get_tensor(self.name)
 
 
+def _untagged(found: dict[str, Any]) -> dict[str, Any] | float:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(found["__float__"]) if found.keys() == {"__float__"} else found
+
+
 class Files:
     """`model` is a folder, or a name on the hub."""
 
@@ -95,7 +100,7 @@ class Files:
     def json(self, name: str) -> dict[str, Any]:
         path = self.path(name)
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes(), object_hook=_untagged)
         except ValueError as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):

@@ -77,7 +77,7 @@ def _shards(model: LanguageModel, files: Files) -> dict[str, dict[str, np.ndarra
         shard, stored_name, _ = output = old.get("o_proj.weight") or old["out_proj.weight"]
         dtype = output.read().dtype
         for name, array in block.mixer.to_hf(files.config, layer_index=index).items():
-            array = array.astype(dtype) if array.ndim > 1 else array  # The gates' vectors need their float32.
+            array = array.astype(dtype) if array.squeeze().ndim > 1 else array  # The gates' vectors need their float32.
             shards.setdefault(shard, {})[f"{stored_name.rsplit('.', 2)[0]}.{name}"] = array
     own = _own_weights(model)
     for name, stored in left.items():

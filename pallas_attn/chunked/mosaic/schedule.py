@@ -114,7 +114,7 @@ def _table(sequences: RaggedBatch, counts: jax.Array, chunks: int) -> jax.Array:
     is_earlier = number[None] < number[:, None]
     runs_earlier = jnp.where(counts[None] == counts[:, None], is_earlier, counts[None] > counts[:, None])
     before, up_to = (keep(mask, counts[None], 0) for mask in (is_earlier, ~is_earlier.T))
-    first, end, rank = jnp.stack([before, up_to, runs_earlier]).sum(2, dtype=jnp.int32)
+    first, end, rank = jnp.stack([before, up_to, runs_earlier.astype(jnp.int32)]).sum(2, dtype=jnp.int32)
     place = jnp.arange(chunks + jobs, dtype=jnp.int32)[:, None]
     is_own = (first[None] <= place) & (place < keep(number < jobs - 1, end, chunks)[None])
     is_own |= place == chunks + rank[None]

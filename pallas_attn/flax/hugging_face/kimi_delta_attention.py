@@ -44,6 +44,7 @@ def describe(whole_config: Config, layer_index: int | None, weight_names: Collec
         "gate_lower_bound": _lower_bound(config),
         "epsilon": config.number("rms_norm_eps"),
     }
+    rate_shape = (1, 1, heads, 1) if config.get("model_type") in (None, "kimi_linear") else None
     weights = {
         "q_proj.weight": Weight({"query.kernel": width}, (features,)),
         "k_proj.weight": Weight({"key.kernel": width}, (features,)),
@@ -52,7 +53,9 @@ def describe(whole_config: Config, layer_index: int | None, weight_names: Collec
         "b_proj.weight": Weight({"write.kernel": heads}, (features,)),
         "forget_gate.f_a_proj.weight": Weight({"decay_down.kernel": dim}, (features,), name_in_files="f_a_proj.weight"),
         "forget_gate.f_b_proj.weight": Weight({"decay.kernel": width}, (dim,), name_in_files="f_b_proj.weight"),
-        "forget_gate.A_log": Weight({"log_rate": heads}, always_float32=True, name_in_files="A_log"),
+        "forget_gate.A_log": Weight(
+            {"log_rate": heads}, always_float32=True, name_in_files="A_log", shape_in_module=rate_shape
+        ),
         "forget_gate.dt_bias": Weight({"decay_bias": width}, always_float32=True, name_in_files="dt_bias"),
         "g_a_proj.weight": Weight({"gate_down.kernel": dim}, (features,)),
         "g_b_proj.weight": Weight({"gate.kernel": width}, (dim,)),

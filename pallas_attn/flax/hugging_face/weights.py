@@ -26,6 +26,7 @@ class Weight:
     offset: float = 0.0  # The parameter is `offset + weight`.
     always_float32: bool = False
     name_in_files: str | None = None  # for a weight that transformers renames as it loads a model
+    shape_in_module: tuple[int, ...] | None = None  # if transformers keeps it with more axes of size 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +45,7 @@ class Weight:
         dtype = common_dtype(*(parameters[path] for path in self.rows))
         parts = [parameters[path].astype(dtype).reshape(-1, rows).T for path, rows in self.rows.items()]
         grouped = np.concatenate([part.reshape(self.groups, len(part) // self.groups, -1) for part in parts], axis=1)
-        array = np.ascontiguousarray(grouped.reshape(self.shape))
+        array = np.ascontiguousarray(grouped.reshape(self.shape_in_module or self.shape))
         return array.astype(np.float32) - self.offset if self.offset else array
 
 
