@@ -20,17 +20,22 @@ from benchmarks.record import Record
 
 # A full run times the default on every case, and these beside it.
 _IN_A_FULL_RUN = {
-    "mosaic": "S1 S2 S3 S4 S5",
-    "triton": "G1 G2 G3 G4 G5 K1 L1 L2 L3 L7 S1 S2 S3",
-    "jax_triton": "G2 L2 C1",
-    "xla": "G1 C1",
-    "fla": "G1 G2 G3 G4 G5 G8 K1 K2 R1 N1 L1 L2 L7",
-    "flashqla": "G1 G2 G4 G4-g0",
+    "triton": "G2 G4 G8 K1 L2 L3 L6 S1 S6 D7",
+    "triton@80": "G2 G4 G8 K1 L2 L3 L6 S1 S4",
+    "triton@89": "G2 G4 G8 K1 L2 L3 L6 S1 S4",
+    "jax_triton": "G2 L2 S6",
+    "xla": "G1 S14 C1",
+    "fla": "G1 G2 G3 G4 G5 G8 K1 K2 K3 R1 N1 L1 L2 L7",
+    "fla@80": "G2 G4 G8 K1 L2",
+    "flashqla": "G1 G2 G4 G4-g0 G11",
     "cudnn_frontend": "G1 K2",
     "cudnn": "S1 S2 S3 S4 S5 S7 S9 S10 D1 D3",
-    "mha": "S1 S2 S3",
-    "torch": "S6 S8 D1 D2 D3",
-    "flex": "S7",
+    "torch": "S6 S8 D2",
+    "fa2": "S1 S4",
+    "fa3": "S1 S4 S11 D1 D1-fp8 D5 D6 D7 D8",
+    "fa3_jax": "S1 S2",
+    "tokamax": "S1 S13",
+    "flex": "S12 S12-range",
 }
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks import timing, turns
 from benchmarks.cases.base import Arrays, Case, Draw
-from benchmarks.cases.softmax import Softmax
+from benchmarks.cases.softmax import Float8SoftmaxStep, Softmax
 from benchmarks.peers import PEERS
 from pallas_attn.testing import errors
 from pallas_attn.testing.properties import pull_back
@@ -74,12 +74,12 @@ class Problem:
     def wanted(self) -> Any:
         return self._reference(self.arguments)
 
-    def check(self, which: str, results: Any) -> float:
+    def check(self, which: str, results: Any, slack: float = 1) -> float:
         """The largest relative RMS error of any result. Past the limit of the gates' gradients, it raises."""
         wanted = jax.tree.leaves(self.wanted if which == "training" else self.wanted[0])
         pairs = zip(jax.tree.leaves(results), wanted, strict=True)
         found = [errors.measure(self.case.sample(got), want).rms for got, want in pairs]
-        if not all(error <= 2 * errors.limit_for(self.case.dtype) for error in found):
+        if not all(error <= 2 * slack * errors.limit_for(self.case.dtype) for error in found):
             raise AssertionError(f"The {which} pass is wrong: relative RMS errors {found}")
         return max(found)
 
@@ -170,9 +170,7 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
             with turns.sharing_the_gpu():
                 return InTorch(problem, peer.load(problem.case), problem.passes if peer.trains else ["forward"])
         call = peer.load(problem.case)
-        return InJax(
-            problem, lambda inputs, **layout: call(**inputs, **{key: layout[key] for key in peer.reads & {*layout}})
-        )
+        return InJax(problem, lambda inputs, **layout: call(**inputs))
     kind = InJax if problem.case.donates is None else InPlace
     return kind(problem, functools.partial(problem.case.call, implementation=None if name == "default" else name))
 
@@ -181,8 +179,10 @@ def measure(contender: InJax | InTorch) -> dict[str, Any]:
     figures, profiler = {}, timing.profile_torch if isinstance(contender, InTorch) else timing.profile_jax
     case = contender.problem.case
     rounds = 3 if isinstance(case, Softmax) and case.trains else 1  # at the power limit, the GPU's clock wanders
+    # FlashAttention-3 rounds the weights to 8 bits as well, where our kernels keep 16.
+    slack = 2 if isinstance(contender, InTorch) and isinstance(case, Float8SoftmaxStep) else 1
     for which in contender.seconds:
-        error = contender.problem.check(which, contender.results(which))
+        error = contender.problem.check(which, contender.results(which), slack)
         figures[which] = timing.measure(functools.partial(contender.run, which), profiler, rounds)
         figures[which] |= {"error": float(f"{error:.2g}"), "compile_seconds": round(contender.seconds[which], 1)}
     return figures

@@ -15,9 +15,17 @@ import numpy as np
 
 from benchmarks.cases.base import DOCUMENT, Case
 from benchmarks.cases.delta import Delta, DeltaStep, DeltaWithChannelGates
+from benchmarks.cases.latent import SCALE, LatentStep
 from benchmarks.cases.layers import DeltaLayer
 from benchmarks.cases.linear import Linear, LinearWithChannelGates
-from benchmarks.cases.softmax import Softmax, SoftmaxStep
+from benchmarks.cases.softmax import (
+    BlockCausal,
+    Float8SoftmaxStep,
+    Softmax,
+    SoftmaxStep,
+    UnevenDocuments,
+    UnevenSoftmaxStep,
+)
 
 _PALLAS_MHA = "jax.experimental.pallas.ops.gpu.attention"  # up to jax 0.11
 _gpu_is_free = threading.Event()
@@ -31,7 +39,6 @@ class Peer:
     load: Callable[[Case], Callable[..., Any]]
     is_torch: bool = True
     trains: bool = True
-    reads: frozenset[str] = frozenset()  # the arrays of a case's layout that a peer in JAX gets as arguments
 
     @property
     def is_installed(self) -> bool:
@@ -155,11 +162,13 @@ def _torch(case: Case, kernel: str | None = None) -> Callable[..., Any]:
 
 
 def _flex(case: Case) -> Callable[..., Any]:
-    """torch's flex attention. Its mask of blocks, by which it skips between documents, is built once and not timed."""
+    """torch's flex attention. Its mask of blocks, by which it skips hidden tiles, is built once and not timed."""
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     def is_visible(row: Any, head: Any, query: Any, key: Any) -> Any:
+        if isinstance(case, BlockCausal):
+            return key // case.block <= query // case.block
         return (query // DOCUMENT == key // DOCUMENT) & (key <= query)
 
     blocks = create_block_mask(is_visible, None, None, case.time, case.time, device="cuda")
@@ -169,6 +178,53 @@ def _flex(case: Case) -> Callable[..., Any]:
         return attend(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=blocks, enable_gqa=True).transpose(1, 2)
 
     return call
+
+
+def _flash_attention_3(case: Case) -> Callable[..., Any]:
+    """The forward kernels, in torch. Its FP8 kernel needs q in FP8 too, and that cast is timed."""
+    import fa3_fwd_interface as fa3
+    import torch
+
+    def on_gpu(integers: Any) -> Any:
+        return torch.tensor(integers, dtype=torch.int32, device="cuda")
+
+    if isinstance(case, LatentStep):
+        lengths, dim = on_gpu([case.time] * case.batch), case.value_dim
+
+        def on_latents(q: Any, latents: Any) -> Any:
+            k, v = latents[:, :, None, dim:], latents[:, :, None, :dim]
+            options = {"qv": q[..., :dim], "cache_seqlens": lengths, "softmax_scale": SCALE}
+            return fa3.flash_attn_with_kvcache(q[..., dim:], k, v, **options)
+
+        return on_latents
+    if isinstance(case, SoftmaxStep):
+        lengths = on_gpu(case.lengths)
+        return lambda q, k, v: fa3.flash_attn_with_kvcache(q.to(k.dtype), k, v, cache_seqlens=lengths, causal=True)
+    if isinstance(case, UnevenDocuments):
+        sizes = [on_gpu(case.boundaries)] * 2 + [int(np.diff(case.boundaries).max())] * 2
+
+        def on_documents(q: Any, k: Any, v: Any) -> Any:
+            return fa3.flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), *sizes, causal=True).view_as(q)
+
+        return on_documents
+    assert isinstance(case, Softmax)
+    return lambda q, k, v: fa3.flash_attn_func(q, k, v, causal=case.causal)
+
+
+def _flash_attention_3_in_jax(case: Case) -> Callable[..., Any]:
+    from flash_attn3_jax import flash_mha
+
+    assert isinstance(case, Softmax)
+    return lambda q, k, v: flash_mha(q, k, v, is_causal=case.causal)
+
+
+def _tokamax(case: Case) -> Callable[..., Any]:
+    import absl.flags
+    import tokamax
+
+    absl.flags.FLAGS.mark_as_parsed()  # else it parses our command line as its own
+    assert isinstance(case, Softmax)
+    return lambda q, k, v: tokamax.dot_product_attention(q, k, v, is_causal=case.causal, logits_soft_cap=case.soft_cap)
 
 
 def _put_off_tuning() -> None:
@@ -217,12 +273,36 @@ def _cudnn_frontend_takes(case: Case) -> bool:
     return is_plain and case.few == case.many and _has_heads_of_128(case)
 
 
+def _is_plain_softmax(case: Case) -> bool:
+    """With no soft cap, and with one query if it decodes: the others' diagonal starts at the top left."""
+    return type(case) in (Softmax, SoftmaxStep) and not vars(case)["soft_cap"] and vars(case).get("queries", 1) == 1
+
+
 def _cudnn_takes(case: Case) -> bool:
-    return type(case) in (Softmax, SoftmaxStep) and case.dtype != "float32" and case.key_dim == case.value_dim
+    return _is_plain_softmax(case) and case.dtype != "float32" and case.key_dim == case.value_dim <= 256
 
 
 def _torch_takes(case: Case) -> bool:
-    return type(case) in (Softmax, SoftmaxStep) and not case.packed and not vars(case)["window"]
+    return _is_plain_softmax(case) and not case.packed and not vars(case)["window"] and case.key_dim <= 256
+
+
+def _flash_attention_3_takes(case: Case) -> bool:
+    if isinstance(case, LatentStep):
+        return case.page_size is None
+    is_uneven = type(case) in (SoftmaxStep, UnevenSoftmaxStep, Float8SoftmaxStep, UnevenDocuments)
+    return is_uneven or _flash_attention_2_takes(case)
+
+
+def _flash_attention_3_in_jax_takes(case: Case) -> bool:
+    return _flash_attention_2_takes(case) and case.trains and _has_heads_of_128(case)
+
+
+def _tokamax_takes(case: Case) -> bool:
+    return type(case) is Softmax and not (case.packed or case.window) and case.key_dim == case.value_dim <= 256
+
+
+def _flex_takes(case: Case) -> bool:
+    return isinstance(case, BlockCausal) or (type(case) is Softmax and case.packed)
 
 
 def _flash_attention_2_takes(case: Case) -> bool:
@@ -241,5 +321,10 @@ PEERS = {
     "mha": Peer(_PALLAS_MHA, "jax", _pallas_mha_takes, _pallas_mha, is_torch=False),
     "torch": Peer("torch", "torch", _torch_takes, _torch),
     "fa2": Peer("torch", "torch", _flash_attention_2_takes, functools.partial(_torch, kernel="FLASH_ATTENTION")),
-    "flex": Peer("torch", "torch", lambda case: type(case) is Softmax and case.packed, _flex),
+    "fa3": Peer("fa3_fwd_interface", "fa3-fwd", _flash_attention_3_takes, _flash_attention_3, trains=False),
+    "fa3_jax": Peer(
+        "flash_attn3_jax", "flash-attn3-jax", _flash_attention_3_in_jax_takes, _flash_attention_3_in_jax, is_torch=False
+    ),
+    "tokamax": Peer("tokamax", "tokamax", _tokamax_takes, _tokamax, is_torch=False),
+    "flex": Peer("torch", "torch", _flex_takes, _flex),
 }

@@ -24,7 +24,7 @@ def bytes_in(tree: object) -> int:
 def uneven_boundaries(sequences: int, tokens: int) -> np.ndarray:
     """The `cu_seqlens` of sequences whose lengths are log-normal, as those of real documents are."""
     ends = np.cumsum(np.random.default_rng(0).lognormal(0, 1, sequences))
-    return np.round(np.append(0, ends) / ends[-1] * tokens).astype(np.int32)
+    return np.round(np.pad(ends, (1, 0)) / ends[-1] * tokens).astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pallas_attn
 from benchmarks.cases.base import Arrays, Case, Draw
 
-_SCALE = 192**-0.5  # DeepSeek's, whose expanded keys have 128 + 64 dims
+SCALE = 192**-0.5  # DeepSeek's, whose expanded keys have 128 + 64 dims
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class LatentStep(Case):
 
     def call(self, inputs: Arrays, **options: Any) -> Any:
         arguments: dict[str, Any] = inputs | options
-        return pallas_attn.latent_attention(**arguments, value_dim=self.value_dim, scale=_SCALE)
+        return pallas_attn.latent_attention(**arguments, value_dim=self.value_dim, scale=SCALE)
 
     def sample(self, array: jax.Array) -> jax.Array:
         """The last row, with all its heads. A pool stays whole."""

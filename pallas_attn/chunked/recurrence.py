@@ -148,14 +148,14 @@ def _run_ragged(
 
     def train(arrays: tuple[Inputs, RaggedBatch]) -> tuple[jax.Array, State | None]:
         """A differentiated call may not overwrite the states that it starts from."""
-        return _on_own_rows(lambda *arrays: run_on_mesh(arrays), *arrays)
+        return on_own_rows(lambda *arrays: run_on_mesh(arrays), *arrays)
 
     if sequences.slots is None:
         return run_on_mesh((inputs, sequences))
     return by_pass(run_on_mesh, train, (inputs, sequences))
 
 
-def _on_own_rows(
+def on_own_rows(
     run: Callable[[Inputs, RaggedBatch], tuple[jax.Array, State]], inputs: Inputs, sequences: RaggedBatch
 ) -> tuple[jax.Array, State]:
     """Runs a call on a pool with no slots, on a copy of its sequences' rows."""
@@ -335,4 +335,4 @@ def on_ragged_kernels(
 
     if sequences.slots is None or dims == state_dims:
         return run(inputs, sequences)
-    return _on_own_rows(run, inputs, sequences)
+    return on_own_rows(run, inputs, sequences)

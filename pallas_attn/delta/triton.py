@@ -16,13 +16,13 @@ from pallas_attn.chunked.ragged import RaggedBatch
 from pallas_attn.chunked.steps import KeyBlocks, PairProducts, StateProducts, Step, product_over_keys
 from pallas_attn.chunked.triton import configs, passes
 from pallas_attn.chunked.triton.configs import Config
-from pallas_attn.chunked.triton.program import Program, Shapes, as_terms, count_terms, times_terms
+from pallas_attn.chunked.triton.program import Program, Shapes, as_terms, count_terms, sum_over, times_terms
 from pallas_attn.chunked.ut_transform import Gradients, Norms, sum_of_squares
-from pallas_attn.core.arrays import LOG2_E, keep
+from pallas_attn.core.arrays import LOG2_E, ceil_div, keep
 from pallas_attn.core.matmul import kernel_matmul
 from pallas_attn.delta import algebra
 from pallas_attn.delta.algebra import Inputs, Options, PairGradients, PairTerms, Scales, Solved, TokenTerms
-from pallas_attn.gpu.refs import Ref
+from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton.idioms import flushed_exp2
 
 
@@ -53,7 +53,7 @@ def _decay(program: Program, g: jax.Array, summed: jax.Array | None) -> Decay:
 
 
 def _load_qk(program: Program, keys: Sequence[pl.Slice]) -> tuple[KeyBlocks, KeyBlocks]:
-    q, k = (tuple(program.load(ref, block) for block in keys) for ref in (program.tokens.q, program.tokens.k))
+    q, k = (tuple(program.load(ref, part) for part in keys) for ref in (program.tokens.q, program.tokens.k))
     return q, k
 
 
@@ -114,12 +114,18 @@ class _DeltaRule:
 
     def pair_gradients(self, program: Program, products: PairProducts) -> tuple[PairGradients, PairTerms]:
         config, stored = self.config, program.load_record(program.solved._replace(solved=None))
-        q, k = _load_qk(program, configs.key_blocks(config.key_dim, configs.pairs(config).keys))
-        qk, kk = product_over_keys(config.dot, q, k), product_over_keys(config.dot, k, k)
+        width = configs.pairs(config).keys
+
+        def of_keys(number: Index) -> tuple[jax.Array, jax.Array]:
+            q, k = _load_qk(program, [block(number, width)])
+            return product_over_keys(config.dot, q, k), product_over_keys(config.dot, k, k)
+
+        zeros = jnp.zeros((config.chunk, config.chunk), jnp.float32)
+        qk, kk = sum_over(ceil_div(config.key_dim, width), of_keys, (zeros, zeros))
         decay = _decay(program, stored.gates, stored.gates if config.is_16_bit else None)
 
         def sum_later_rows(x: jax.Array) -> jax.Array:
-            return times_terms(program.tokens.tables[...], as_terms(x, jnp.bfloat16, count_terms(k[0].dtype)))
+            return times_terms(program.tokens.tables[...], as_terms(x, jnp.bfloat16, count_terms(config.dot.dtype)))
 
         return algebra.pair_gradients(qk, kk, stored.beta, decay, stored.norms, products, self.scale, sum_later_rows)
 

@@ -165,7 +165,7 @@ def linear_attention(
     inputs = Inputs(q, k, v, g, state)
     call = implementations.Call(v.dtype, key_dim, value_dim, normalize, has_channel_gate(g))
     request = dispatch.Request(implementation, interpret, precision)
-    table = implementations.in_order_for(call, time, packing.max_segments or 1)
+    table = implementations.in_order_for(call, time, packing.max_segments)
     attention, backend = dispatch.choose("linear_attention", table, call, request, inputs)
     if normalize:  # the divisor cancels every scale but 0
         scale = float(scale != 0)

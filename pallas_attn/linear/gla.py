@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_attn.chunked.ragged import RaggedBatch
-from pallas_attn.chunked.recurrence import Runs
+from pallas_attn.chunked.recurrence import Runs, on_own_rows
 from pallas_attn.core.arrays import keep
 from pallas_attn.kda import algebra as kda
 from pallas_attn.kda import xla
@@ -35,11 +35,16 @@ def _features(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
 
 
 def _runs(
-    adapter: Callable[..., tuple[jax.Array, State]], run: _KdaRun, run_ragged: _KdaRun, inputs: Inputs
+    adapter: Callable[..., tuple[jax.Array, State]], run: _KdaRun, run_ragged: _KdaRun
 ) -> Runs[Inputs, Options, State]:
-    """Query heads that share a state need copies of it, which must be of their own rows and not of a whole pool."""
-    takes_ragged = inputs.initial_state is None or inputs.heads == inputs.v.shape[2]
-    return Runs(functools.partial(adapter, run), functools.partial(adapter, run_ragged) if takes_ragged else None)
+    def ragged(inputs: Inputs, sequences: RaggedBatch, options: Options) -> tuple[jax.Array, State]:
+        """Query heads that share a state need copies of it, which must be of their own rows and not of a whole pool."""
+        run = functools.partial(adapter, run_ragged, options=options)
+        if sequences.slots is None or inputs.heads == inputs.v.shape[2]:
+            return run(inputs, sequences)
+        return on_own_rows(run, inputs, sequences)
+
+    return Runs(functools.partial(adapter, run), ragged)
 
 
 def _with_features_first(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Options) -> tuple[jax.Array, State]:
@@ -52,10 +57,10 @@ def _with_features_first(run: _KdaRun, inputs: Inputs, layout: _Layout, options:
     return out, State(final, k_sum=None)
 
 
-def on_mosaic(inputs: Inputs) -> Runs[Inputs, Options, State]:
+def on_mosaic() -> Runs[Inputs, Options, State]:
     from pallas_attn.kda.mosaic import passes
 
-    return _runs(_with_features_first, passes.run, passes.run_ragged, inputs)
+    return _runs(_with_features_first, passes.run, passes.run_ragged)
 
 
 def _with_feature_map(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Options) -> tuple[jax.Array, State]:
@@ -64,13 +69,13 @@ def _with_feature_map(run: _KdaRun, inputs: Inputs, layout: _Layout, options: Op
     return out, State(final, k_sum=None)
 
 
-def on_triton(inputs: Inputs) -> Runs[Inputs, Options, State]:
+def on_triton() -> Runs[Inputs, Options, State]:
     from pallas_attn.kda import triton
 
-    return _runs(_with_feature_map, triton.run, triton.run_ragged, inputs)
+    return _runs(_with_feature_map, triton.run, triton.run_ragged)
 
 
-def on_xla(inputs: Inputs) -> Runs[Inputs, Options, State]:
+def on_xla() -> Runs[Inputs, Options, State]:
     return Runs(_run_in_plain_jax)
 
 

@@ -50,7 +50,7 @@ class _EitherGate:
     """An implementation that hands a call with a gate for each key channel to `gla.py`."""
 
     per_head: LinearAttention
-    per_channel: Callable[[Inputs], Runs[Inputs, Options, State]]
+    per_channel: Callable[[], Runs[Inputs, Options, State]]
 
     def run(self, inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
         return runs_of(self, inputs).run(inputs, segment_ids, options)
@@ -60,7 +60,7 @@ def runs_of(attention: LinearAttention, inputs: Inputs) -> Runs[Inputs, Options,
     """All that an implementation offers for these inputs."""
     if not isinstance(attention, _EitherGate):
         return Runs(attention.run, attention.run_ragged if isinstance(attention, TakesRagged) else None)
-    return attention.per_channel(inputs) if gates.has_channel_gate(inputs.g) else runs_of(attention.per_head, inputs)
+    return attention.per_channel() if gates.has_channel_gate(inputs.g) else runs_of(attention.per_head, inputs)
 
 
 def _mosaic() -> LinearAttention:
@@ -110,7 +110,11 @@ IMPLEMENTATIONS: tuple[Implementation[Call, LinearAttention], ...] = (
 )
 
 
-def in_order_for(call: Call, time: int, sequences: int) -> Sequence[Implementation[Call, LinearAttention]]:
-    """For decoding, Triton's small programs move a state faster than one large block on each SM."""
-    prefers_triton = is_decoding(time, sequences) and not call.has_channel_gate
+def in_order_for(call: Call, time: int, max_segments: int | None) -> Sequence[Implementation[Call, LinearAttention]]:
+    """Without a gate for each channel, two kinds of call prefer Triton to Mosaic.
+
+    For decoding, Triton's small programs move a state faster than one large block on each SM. And where the sequences
+    of a row have states of their own, only Triton's kernels read the tokens and the states where they lie.
+    """
+    prefers_triton = (max_segments is not None or is_decoding(time, 1)) and not call.has_channel_gate
     return preferring(IMPLEMENTATIONS, Compiler.TRITON) if prefers_triton else IMPLEMENTATIONS

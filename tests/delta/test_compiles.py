@@ -1,6 +1,7 @@
 """Every config compiles to machine code for every GPU, with none present."""
 
 import functools
+import re
 
 import jax
 import pytest
@@ -84,8 +85,8 @@ def test_memory_is_small_and_linear_in_time(capfd, monkeypatch, implementation):
     length = 4  # the limits are for 8192 tokens
     inputs = shapes(1, 8192 * length, 32, 32, 128, 128)
     op = functools.partial(pa.gated_delta_rule, implementation=implementation)
-    # `mosaic` keeps v_new in place of v, and its checkpoints of the state are what spare it a scan.
-    kept, temporaries = (64, 600) if implementation == "triton" else (72, 320)
+    # q, k and v are 192 MiB together. Both keep v_new and the solve's results, so that nothing is solved twice.
+    kept, temporaries = (144, 700) if implementation == "triton" else (72, 320)
     assert residual_bytes(op, inputs) <= kept * MIB * length
     checkpointed = with_gradients(jax.checkpoint(lambda inputs: op(**inputs)))
     memory = compile_for_hopper(capfd, monkeypatch, implementation, checkpointed, inputs).get_compiled_memory_stats()
@@ -108,3 +109,21 @@ def test_mosaic_copies_no_token_array(capfd, monkeypatch, sizes, full):
 def test_a_split_sequence_trains_in_few_launches(capfd, monkeypatch):
     program = training("mosaic", shapes(1, 32768, 2, 8, 128, 128), full=False)
     assert 9 <= len(launches_in(assert_mosaic_compiles_cleanly(capfd, monkeypatch, *program))) <= 16
+
+
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
+@pytest.mark.parametrize("gate", [(), (128,)], ids=["heads", "channels"])
+@pytest.mark.whole_program
+def test_a_ragged_batch_copies_no_token_array_or_state(implementation, gate):
+    inputs = shapes(1, 16384, 16, 32, 128, 128) | {"g": jax.ShapeDtypeStruct((1, 16384, 32, *gate), "float32")}
+    inputs |= {"cu_seqlens": jax.ShapeDtypeStruct((49,), "int32"), "slots": jax.ShapeDtypeStruct((48,), "int32")}
+    options = {"qk_l2norm": True, "return_state": True, "implementation": implementation}
+
+    def run(pool, inputs):
+        return pa.gated_delta_rule(**inputs, initial_state=pool, **options)
+
+    pool = jax.ShapeDtypeStruct((256, 32, 128, 128), "float32")
+    compiled = compile_for(90, implementation, run, pool, inputs, donate_argnums=0)
+    assert {kind for results, kind in launches_in(compiled) if re.search(r"16384,|128,128]", results)} == {
+        "custom-call"
+    }

@@ -1,5 +1,6 @@
 """Every config compiles to machine code for every GPU, with none present."""
 
+import functools
 import importlib
 
 import jax
@@ -55,9 +56,43 @@ def test_triton_with_a_bias_and_decoding(target):
     compile_for(target, "triton", *decoding("triton", shapes(8, 1, 32768, 32, 8, 128)))
 
 
+def uneven(implementation, kind):
+    """A training call with a mask or with key ranges, or a server's step on an 8-bit cache, as (function, *args)."""
+    integers = functools.partial(jax.ShapeDtypeStruct, dtype="int32")
+    op = functools.partial(pa.flash_attention, implementation=implementation)
+    if kind == "ragged":
+        pool = shapes(4096, 1, 16, 8, 2, 128, dtype="float8_e4m3fn")["k"]
+        inputs = {"q": shapes(1, 700, 1, 8, 2, 128)["q"], "k": pool, "v": pool, "cu_seqlens": integers((33,))}
+        inputs |= {"page_table": integers((32, 128)), "kv_lengths": integers((32,))}
+        return lambda inputs: op(**inputs, causal=True), inputs
+    layout = {"mask": jax.ShapeDtypeStruct((2000, 2000), bool), "key_range": (integers((2, 2000)),) * 2}[kind]
+    program = with_gradients(lambda inputs, layout: op(**inputs, **{kind: layout}, return_max_logit=kind == "mask"))
+    return program, shapes(2, 2000, 2000, 16, 4, 128), layout
+
+
+@pytest.mark.parametrize("target", [80, 86])
+@pytest.mark.parametrize("kind", ["ragged", "mask", "key_range"])
+@pytest.mark.triton
+def test_triton_on_uneven_work(target, kind):
+    compile_for(target, "triton", *uneven("triton", kind))
+
+
+@pytest.mark.parametrize("target", [80, 86, 90])
+@pytest.mark.triton
+def test_triton_with_heads_of_512(target):
+    compile_for(target, "triton", *training("triton", shapes(1, 1000, 1000, 4, 2, 512)))
+
+
+@pytest.mark.parametrize("kind", ["ragged", "mask", "key_range"])
+@needs_mosaic
+def test_mosaic_on_uneven_work(capfd, monkeypatch, kind):
+    assert_mosaic_compiles_cleanly(capfd, monkeypatch, *uneven("mosaic", kind))
+
+
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
+        ((1, 1000, 1000, 4, 2, 512), {}),
         ((4, 4096, 4096, 32, 32, 64), {}),
         ((2, 8192, 8192, 32, 8, 128), {"packed": True}),
         ((2, 1001, 1001, 16, 2, 256, 128, "float16"), {"packed": True, "soft_cap": 30.0}),

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.mosaic
 
 def lists_of(schedule):
     """Each block's jobs in its row, and then -1."""
-    columns, next_jobs = [np.asarray(schedule.first_jobs)], np.append(schedule.next_jobs, -1)
+    columns, next_jobs = [np.asarray(schedule.first_jobs)], np.pad(schedule.next_jobs, (0, 1), constant_values=-1)
     while (columns[-1] >= 0).any():
         columns.append(next_jobs[columns[-1]])
     return np.stack(columns, 1)

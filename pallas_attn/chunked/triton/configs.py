@@ -95,14 +95,15 @@ def solve(config: Config) -> Tiles:
     key_dim = power_of_two(config.key_dim)
     if config.has_channel_gate:
         return Tiles(0, min(64 if has_wgmma(config.backend) and config.is_16_bit else 32, key_dim), TritonConfig(4))
-    return Tiles(0, min(128, key_dim), TritonConfig(4))
+    warps = 4 if has_wgmma(config.backend) or not config.is_16_bit else 2 if key_dim <= 128 else 8
+    return Tiles(0, min(128, key_dim), TritonConfig(warps))
 
 
 def _widest_columns(config: Config) -> int:
     return _width(config.value_dim, 32 if not config.is_16_bit else 128 if config.key_dim <= 128 else 64)
 
 
-def scan(config: Config, kind: str) -> Tiles:
+def scan(config: Config) -> Tiles:
     """Each warp holds 16 of the state's value columns.
 
     With mma.sync, Triton lays the warps out that way only if a product's result is at least as tall as it is wide. So
@@ -111,22 +112,22 @@ def scan(config: Config, kind: str) -> Tiles:
     columns = _widest_columns(config)
     if not config.is_16_bit:
         return Tiles(columns, 128, TritonConfig(8))
-    if (
+    has_few_programs = (
         config.sequences is not None
         and config.sequences * config.parts * config.value_dim <= 64 * config.backend.device.cores
-    ):
-        columns = min(columns, 64)  # more SMs get a program
-    has_room = has_large_shared_memory(config.backend)
-    if config.key_dim > 128:
-        stages = 2 if has_room else 1
-    elif not has_room:
-        stages = 1 if config.has_channel_gate and columns == 128 else 2
-    elif columns < 128:
-        stages = 2
-    else:
-        stages = 2 if config.has_channel_gate else 3
-    keys = 128 if has_wgmma(config.backend) else max(columns, 64)
-    return Tiles(columns, keys, TritonConfig(max(columns // 16, 4), stages))
+    )
+    # The large Blackwells keep accumulators in tensor memory, which holds those of 64 columns.
+    if has_few_programs or 100 <= config.backend.device.capability < 120:
+        columns = min(columns, 64)
+    has_room, warps = has_large_shared_memory(config.backend), max(columns // 16, 4)
+    if has_wgmma(config.backend):
+        is_deep = columns == 128 and not config.has_channel_gate
+        return Tiles(columns, 128, TritonConfig(warps, 3 if is_deep else 2))
+    if config.key_dim > 128:  # four warps could not hold both the state and the operands
+        return Tiles(columns, 128, TritonConfig(8, 2)) if has_room else Tiles(min(columns, 32), 128, TritonConfig(8, 1))
+    if config.has_channel_gate:
+        return Tiles(columns, 64, TritonConfig(warps, 2 if has_room or columns < 128 else 1))
+    return Tiles(columns, max(columns, 64), TritonConfig(warps, 3 if has_room else 2))
 
 
 def chain(config: Config) -> Tiles:

@@ -20,8 +20,7 @@ of the gradient that lies along the row. That takes all of K, of which the token
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,15 +32,12 @@ from pallas_attn.chunked.steps import PairProducts, StateProducts
 from pallas_attn.chunked.triton import configs
 from pallas_attn.chunked.triton.configs import Tiles
 from pallas_attn.chunked.triton.layout import load_tile
-from pallas_attn.chunked.triton.program import Algebra, Program, Tokens, for_each_chunk, if_it_has_work
+from pallas_attn.chunked.triton.program import Algebra, Program, Tokens, for_each_chunk, if_it_has_work, sum_over
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, Gradients, sum_of_squares
 from pallas_attn.core.arrays import ceil_div, shape_of
 from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton.idioms import after_barrier
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
-
-Sums = TypeVar("Sums")
-UNROLL = 1
 
 
 class GradientInputs(NamedTuple):
@@ -57,14 +53,6 @@ class GradientInputs(NamedTuple):
 def _program(algebra: Algebra, tokens: Tokens, solved: Any, head: jax.Array) -> Program:
     """Every grid here is [..., chunks, batch]."""
     return Program(algebra.config, tokens, solved, tokens.layout.chunk(pl.program_id(2), pl.program_id(1)), head)
-
-
-def _sum_over(count: int, term: Callable[[Index], Sums], zeros: Sums) -> Sums:
-    if count == 1:
-        return term(0)
-    if count <= UNROLL:
-        return functools.reduce(lambda a, i: jax.tree.map(jnp.add, a, term(i)), range(1, count), term(0))
-    return lax.fori_loop(0, count, lambda index, sums: jax.tree.map(jnp.add, sums, term(index)), zeros)
 
 
 def _zeros(*shape: int) -> jax.Array:
@@ -86,7 +74,7 @@ def _pair_products(program: Program, inputs: GradientInputs, tiles: Tiles) -> Pa
 
     square = _zeros(config.chunk, config.chunk)
     zeros = PairProducts(square, None if inputs.dv is None else square)
-    return _sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
+    return sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
 
 
 def _pairs(algebra: Algebra, inputs: GradientInputs) -> tuple[Any, Any]:
@@ -107,7 +95,7 @@ def _pairs(algebra: Algebra, inputs: GradientInputs) -> tuple[Any, Any]:
             return own_d_pairs
 
         def of_group() -> None:
-            sums = _sum_over(group, of_head, jax.tree.map(lambda like: _zeros(*like.shape), shapes.d_pairs))
+            sums = sum_over(group, of_head, jax.tree.map(lambda like: _zeros(*like.shape), shapes.d_pairs))
             first._replace(head=lax.div(first.head, group)).store_record(d_pairs, sums)
 
         if_it_has_work(first.chunk, of_group)
@@ -133,7 +121,7 @@ def _state_products(program: Program, inputs: GradientInputs, keys: pl.Slice, ti
 
     tile = _zeros(config.chunk, tiles.keys)
     zeros = StateProducts(tile, None if inputs.dv is None else tile, tile, _zeros(tiles.keys))
-    return _sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
+    return sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
 
 
 def _store_key_block(
@@ -160,7 +148,7 @@ def _store_key_block(
         return Gradients._make(tile if shared else None for tile, shared in zip(found, is_shared, strict=True))
 
     zeros = Gradients._make(_zeros(first.config.chunk, tiles.keys) if shared else None for shared in is_shared)
-    sums = _sum_over(first.config.heads // key_heads, of_head, zeros)
+    sums = sum_over(first.config.heads // key_heads, of_head, zeros)
     for ref, tile in zip(results, algebra.group_gradients(first, keys, sums, d_pairs), strict=True):
         if tile is not None:
             first.store(ref, keys, tile)

@@ -17,6 +17,7 @@ from pallas_attn.chunked.steps import PairProducts, StateProducts, Step
 from pallas_attn.chunked.triton.configs import Config
 from pallas_attn.chunked.triton.layout import Chunk, Layout
 from pallas_attn.chunked.ut_transform import Gradients
+from pallas_attn.core.arrays import Tree
 from pallas_attn.core.matmul import Matmul
 from pallas_attn.gpu.refs import Index, Ref
 
@@ -114,6 +115,13 @@ class Algebra(Protocol):
 def for_each_chunk(record: Any, batch: int, heads: int, *chunks: int) -> Any:
     """The shapes of the arrays that hold one such record for each chunk of each head."""
     return jax.tree.map(lambda one: jax.ShapeDtypeStruct((batch, heads, *chunks, *one.shape), one.dtype), record)
+
+
+def sum_over(count: int, term: Callable[[Index], Tree], zeros: Tree) -> Tree:
+    """A loop that is not unrolled, so that only one term's operands take up registers."""
+    if count == 1:
+        return term(0)
+    return lax.fori_loop(0, count, lambda index, sums: jax.tree.map(jnp.add, sums, term(index)), zeros)
 
 
 def if_it_has_work(chunk: Chunk, body: Callable[[], None], *, even_if_skipped: bool = False) -> None:

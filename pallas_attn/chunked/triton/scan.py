@@ -70,7 +70,7 @@ class Scanner:
 
     def __init__(self, which: Scan, algebra: Algebra, inputs: ScanInputs, results: ScanResults) -> None:
         self.which, self.algebra, self.inputs, self.results = which, algebra, inputs, results
-        tiles = configs.scan(algebra.config, which.name)
+        tiles = configs.scan(algebra.config)
         self.columns = block(pl.program_id(0), tiles.values)
         self.head = pl.program_id(1)
         self.keys = configs.key_blocks(algebra.config.key_dim, tiles.keys)
@@ -176,7 +176,7 @@ def wanted_results(
 def scan(which: Scan, algebra: Algebra, inputs: ScanInputs, wanted: ScanResults) -> ScanResults:
     """One program takes a whole row or sequence. A pool of states is updated in place."""
     config, layout = algebra.config, inputs.tokens.layout
-    tiles = configs.scan(config, which.name)
+    tiles = configs.scan(config)
 
     def kernel(inputs: ScanInputs, results: ScanResults) -> None:
         row, number = lax.div(pl.program_id(2), layout.spans), lax.rem(pl.program_id(2), layout.spans)

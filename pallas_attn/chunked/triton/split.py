@@ -101,7 +101,7 @@ def _find_tail(scanner: Scanner, span: Span, start: jax.Array, stop: jax.Array) 
 def _maps(which: Scan, algebra: Algebra, inputs: ScanInputs) -> _Maps:
     """Nothing follows the last part, so it needs no map. The first starts from the true state, so it needs no M."""
     config, batch = algebra.config, len(inputs.values)
-    tiles, parts = configs.scan(config, which.name), config.parts - 1
+    tiles, parts = configs.scan(config), config.parts - 1
     value_blocks, key_blocks = (ceil_div(dim, tiles.values) for dim in (config.value_dim, config.key_dim))
 
     def kernel(inputs: ScanInputs, results: _Maps) -> None:
@@ -189,7 +189,7 @@ def _scan_parts(
     Those are [batch, heads, 2, parts, V]: the 1-norm of each column of S_tail, and of the part's final state.
     """
     config, batch = algebra.config, len(inputs.values)
-    tiles = configs.scan(config, which.name)
+    tiles = configs.scan(config)
 
     def kernel(operands: tuple[ScanInputs, _Tails | None], outputs: tuple[ScanResults, Ref]) -> None:
         (inputs, tails), (results, sizes) = operands, outputs
@@ -236,7 +236,7 @@ def _rescan(
 ) -> tuple[ScanResults, Ref]:
     """`found` holds the scan's results and the parts' states. Those of columns that fail the check are overwritten."""
     config = algebra.config
-    tiles = configs.scan(config, which.name)
+    tiles = configs.scan(config)
 
     def kernel(operands: tuple[object, ScanInputs, Ref, Ref], outputs: tuple[ScanResults, Ref]) -> None:
         (_, inputs, bounds, sizes), (results, entering) = operands, outputs

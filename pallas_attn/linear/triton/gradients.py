@@ -30,6 +30,7 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, chunks_of
 from pallas_attn.core.arrays import ceil_div, indices, keep, power_of_two, take_along_time
 from pallas_attn.gpu.refs import Index, Ref
+from pallas_attn.gpu.triton.idioms import has_wgmma
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.linear.algebra import HI_LO, MIN_SCORE_DESCALE, add_product, float16_descale
 from pallas_attn.linear.scan import ChunkStates, Factor, Layout, Scan, ScanInputs, ScanOutputs, as_partial_sums
@@ -50,8 +51,13 @@ from pallas_attn.linear.triton.chunk import (
 def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     key_dim, value_dim = (power_of_two(x.shape[3]) for x in (arrays.values, arrays.keys))
     is_plain = not scan.precise and matmul(scan, arrays.keys.dtype).dtype != jnp.float32
-    columns, strip, stages = (64, 64, 2) if is_plain else (32, 32, 1)
-    return Config(CHUNK, min(columns, key_dim), TritonConfig(4, stages), strip=min(strip, value_dim))
+    if not is_plain:
+        columns, strip, warps, stages = 32, 32, 4, 1
+    elif has_wgmma(scan.backend) or key_dim < 128:
+        columns, strip, warps, stages = 64, 64, 4, 2
+    else:
+        columns, strip, warps, stages = 128, 64, 8, 1
+    return Config(CHUNK, min(columns, key_dim), TritonConfig(warps, stages), strip=min(strip, value_dim))
 
 
 class _RaggedChunks(NamedTuple):

@@ -5,7 +5,7 @@ A program keeps a tile of one side resident, and streams the other side past it 
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
@@ -30,9 +30,9 @@ _PRESETS = lax.DotAlgorithmPreset
 Extra = TypeVar("Extra")
 Results = TypeVar("Results")
 
-# The key is (bytes of an element, head dim). The value has (resident tokens, streamed tokens, warps, stages) twice:
-# for a GPU with large shared memory, and for any other.
-ConfigTable = dict[tuple[int, int], tuple[tuple[int, int, int, int], tuple[int, int, int, int]]]
+Sizes = tuple[int, int, int, int]  # resident tokens, streamed tokens, warps, stages
+# The key is (bytes of an element, head dim). The value is for a GPU with large shared memory, and for any other.
+ConfigTable = dict[tuple[int, int], tuple[Sizes, Sizes]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +56,14 @@ class Config:
         return (large + tile) - large
 
 
-def choose_config(table: ConfigTable, work: Work, options: Options) -> Config:
+def choose_config(table: ConfigTable, work: Work, options: Options, on_sm_80: Mapping[int, Sizes]) -> Config:
+    """`on_sm_80` replaces the table's 16-bit entries by head dim, where mma.sync wants other tiles than wgmma."""
     backend = options.backend
     dtype = work.q.dtype
-    roomy, tight = table[dtype.itemsize, power_of_two(max(work.head_dims), least=64)]
+    head_dim = power_of_two(max(work.head_dims), least=64)
+    roomy, tight = table[dtype.itemsize, head_dim]
+    if backend.device.capability == 80:
+        roomy = on_sm_80.get(head_dim, roomy) if dtype.itemsize == 2 else tight
     is_tight = not has_large_shared_memory(backend) or (dtype.itemsize == 4 and backend.device.capability == 80)
     resident, streamed, warps, stages = tight if is_tight else roomy
     if work.bias is not None or work.mask is not None:  # their tiles need shared memory too
