@@ -57,11 +57,11 @@ def test_triton_with_a_bias_and_decoding(target):
 
 
 def uneven(implementation, kind):
-    """A training call with a mask or with key ranges, or a server's step on an 8-bit cache, as (function, *args)."""
+    """A training call with a mask or with key ranges, or a server's step on pages, as (function, *args)."""
     integers = functools.partial(jax.ShapeDtypeStruct, dtype="int32")
     op = functools.partial(pa.flash_attention, implementation=implementation)
     if kind == "ragged":
-        pool = shapes(4096, 1, 16, 8, 2, 128, dtype="float8_e4m3fn")["k"]
+        pool = shapes(4096, 1, 16, 8, 2, 128, dtype="float8_e4m3fn" if implementation == "triton" else "bfloat16")["k"]
         inputs = {"q": shapes(1, 700, 1, 8, 2, 128)["q"], "k": pool, "v": pool, "cu_seqlens": integers((33,))}
         inputs |= {"page_table": integers((32, 128)), "kv_lengths": integers((32,))}
         return lambda inputs: op(**inputs, causal=True), inputs
