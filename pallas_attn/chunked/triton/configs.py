@@ -136,7 +136,8 @@ def chain(config: Config) -> Tiles:
 
 def pairs(config: Config) -> Tiles:
     values = _width(config.value_dim, 128 if config.is_16_bit else 32)
-    return Tiles(values, min(128 if config.is_16_bit else 64, power_of_two(config.key_dim)), TritonConfig(4))
+    stages = 2 if has_wgmma(config.backend) and config.is_16_bit and config.key_dim <= 128 else 1
+    return Tiles(values, min(128 if config.is_16_bit else 64, power_of_two(config.key_dim)), TritonConfig(4, stages))
 
 
 def tokens(config: Config) -> Tiles:

@@ -34,9 +34,6 @@ from pallas_attn.core.matmul import Matmul
 from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton.launch import launch
 
-TR = True
-EYE = True
-
 
 class Scan(NamedTuple):
     name: str
@@ -106,12 +103,10 @@ class Scanner:
                 for keys, tile in zip(self.keys, state, strict=True):
                     store_tile(results.states, *program.place, self.columns, keys, tile=tile)
             source = self.inputs.values
-            if TR:
-                values = program.chunk.load_transposed(source, program.head_in(source), self.columns, has_values)
-            else:
-                values = program.load(source, self.columns, where=has_values).T
+            values = program.chunk.load_transposed(source, program.head_in(source), self.columns, has_values)
             operands = self.algebra.step(program, self.keys)
-            if EYE and self.which is OUTPUTS and operands.inverse is not None and program.config.is_16_bit:
+            if self.which is OUTPUTS and operands.inverse is not None and program.config.is_16_bit:
+                # V = I V. Triton prefetches only the operands of products, and V would not be one.
                 values = program.config.dot(values, jnp.equal(*indices(*operands.inverse.shape)).astype(jnp.float32))
             stepped = self.which.step(program.config.dot, operands, values, state)
             for ref, transposed in (results.tiles, stepped.tile), (results.v_new, stepped.v_new):

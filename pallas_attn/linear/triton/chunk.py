@@ -31,8 +31,7 @@ class Config:
     chunk: int  # tokens
     columns: int  # of the values, that one program holds
     triton: TritonConfig
-    loads_transposed: bool = False
-    strip: int = 64
+    strip: int = 64  # the columns of V that the gradient kernel sums over at a time
 
 
 def matmul(scan: Scan, dtype: DTypeLike) -> Matmul:

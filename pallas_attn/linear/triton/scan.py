@@ -243,8 +243,6 @@ def _load_whole_rows(program: _Program, chunk: Chunk, ref: Ref, head: Head) -> j
 
 def _load_columns(program: _Program, chunk: Chunk, ref: Ref, head: Head) -> jax.Array:
     """The program's columns of an array that is like the values, transposed."""
-    if program.config.loads_transposed:
-        return chunk.load_transposed(ref, head, program.columns)
     return chunk.transposed(chunk.load(ref, head, program.columns))
 
 

@@ -71,7 +71,6 @@ from pallas_attn.softmax.mosaic.pipeline import (
     wait_for_tile,
 )
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
-from pallas_attn.softmax.mosaic.tune import T
 from pallas_attn.softmax.pivot import PivotState, RowSums
 from pallas_attn.softmax.work import DeltaInputs, QueryGradients, Work
 
@@ -155,7 +154,7 @@ def _add_to_dq(
     k = wait_for_tile(rings.q_or_k, step)
     v = wait_for_tile(rings.do_or_v, step)
     # Wide heads leave V one slot. With dP first, the producer can refill it sooner.
-    dp_first = T.get("dpfirst", max(job.work.head_dims) > 2 * WIDTH)
+    dp_first = max(job.work.head_dims) > 2 * WIDTH
 
     def compute_d_scores(products: Ref, d_weights: Ref) -> tuple[jax.Array, RowSums | None]:
         if dp_first:
@@ -361,7 +360,7 @@ def _launch(
     rows = _resident_rows(work)
     consumers = rows // WIDTH
     tiled = pipeline.tiled_work(work, rows, columns, backend)
-    if not work.keys_are_resident and options.logits.soft_cap is None and max(work.head_dims) <= T.get("dqones", 256):
+    if not work.keys_are_resident and options.logits.soft_cap is None and max(work.head_dims) <= 4 * WIDTH:
         tiled = pipeline.with_ones(tiled, columns)
     is_wide = pipeline.has_wide_heads(work)
     readers = len(pipeline.split_columns(dim)) if is_wide else consumers

@@ -53,7 +53,6 @@ from pallas_attn.softmax.mosaic import panels, pipeline
 from pallas_attn.softmax.mosaic.panels import Panels
 from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Job, Staging, TiledWork, wait_for_tile
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
-from pallas_attn.softmax.mosaic.tune import T
 from pallas_attn.softmax.work import ForwardResults, Work
 
 _LARGEST_FUSED = 256.0  # up to this exponent, its rounding changes a weight by at most 1e-5
@@ -73,8 +72,6 @@ def _next_weights(options: Options, scores: jax.Array, state: SoftmaxState) -> _
 
     Rounding row_max * factor would spoil the exponents of a row with huge scores, so such a row still subtracts first.
     """
-    if T.get("nofma"):
-        return options.logits.next_weights(scores, state)
     factor = options.logits.unit * LOG2_E
     row_max = jnp.maximum(state.row_max, scores.max(1))
     rescale = options.logits.weights(state.row_max, row_max)
@@ -91,8 +88,6 @@ def _next_weights(options: Options, scores: jax.Array, state: SoftmaxState) -> _
 
 def _rescaled(options: Options, out: jax.Array, rescale: jax.Array) -> jax.Array:
     """Late in a long row the maximum seldom changes, and a warp in which none has changed skips the work."""
-    if T.get("noskip"):
-        return out * spread(rescale, out)
     has_changed = in_any_row_of_warp(rescale != 1, options.backend)
     return lax.cond(has_changed, lambda out: out * spread(rescale, out), lambda out: out, out)
 
@@ -100,7 +95,7 @@ def _rescaled(options: Options, out: jax.Array, rescale: jax.Array) -> jax.Array
 def _holds_q_in_registers(job: Job) -> bool:
     """Each product then reads only K from shared memory. Wider heads leave no registers for it."""
     has_like_panels = len(job.buffers.resident.q_or_k) == len(job.buffers.rings.q_or_k.slots)
-    return has_like_panels and WIDTH < max(job.work.head_dims) <= 2 * WIDTH and not T.get("noqreg")
+    return has_like_panels and WIDTH < max(job.work.head_dims) <= 2 * WIDTH
 
 
 def _consume(options: Options, initial: SoftmaxState | None, results: ForwardResults, consumer: Consumer) -> None:
@@ -261,7 +256,7 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
     cluster = pipeline.cluster_size(work, backend)
     scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores, cluster)
     tiled = pipeline.tiled_work(work, rows, columns, backend)
-    if work.saves_remainder and max(work.head_dims) <= T.get("ones", 2 * WIDTH):
+    if work.saves_remainder and max(work.head_dims) <= 2 * WIDTH:
         tiled = pipeline.with_ones(tiled, columns)
     results = tiled.work.forward_results(rows)
     stagings = _staging_choices(tiled.work.q, results, consumers, is_persistent=scheduler is not None)

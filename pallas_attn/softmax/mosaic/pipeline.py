@@ -44,7 +44,6 @@ from pallas_attn.softmax.algebra import spread
 from pallas_attn.softmax.mosaic import masking, panels
 from pallas_attn.softmax.mosaic.panels import Panels
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler
-from pallas_attn.softmax.mosaic.tune import T
 from pallas_attn.softmax.work import Side, TileCoords, Work
 
 # Inputs and buffers
@@ -154,7 +153,7 @@ def cluster_size(work: Work, backend: Backend) -> int:
     That halves the reads from L2. Long kernels run at the GPU's power limit, where that saves time. The interpreter
     has no multicast.
     """
-    if work.keys_are_resident or work.group % 2 or work.is_ragged or backend.interpret or T.get("nopair"):
+    if work.keys_are_resident or work.group % 2 or work.is_ragged or backend.interpret:
         return 1
     has_whole_tiles = work.pages is None and not any(map(tma.is_ragged, work.streamed))
     return 2 if has_whole_tiles and not has_wide_heads(work) and (work.mask is None or work.mask.shape[1] == 1) else 1
