@@ -16,24 +16,26 @@ import pallas_attn as pa
 from pallas_attn.core.arrays import keep
 from pallas_attn.testing.draws import Draw
 from tests.sharding.problems import mesh_of
-from tests.support.running import differentiate, on, over
+from tests.support.running import differentiate, on, over, widened
 
 OPS = {
     "delta": functools.partial(pa.gated_delta_rule, qk_l2norm=True),
     "linear": functools.partial(pa.linear_attention, feature_map="elu+1", normalize=True),
+    "kda": functools.partial(pa.gated_delta_rule, qk_l2norm=True),
+    "gla": pa.linear_attention,
 }
-each_op = pytest.mark.parametrize("name", OPS)
+each_op = pytest.mark.parametrize("name", ["delta", "linear"])
 EMPTY_SECOND = [0, 20, 20, 40]
 
 
-def problem(name, time, sequences, dtype="float32"):
+def problem(name, time, sequences, dtype="float32", dim=16):
     draw = Draw()
-    tokens = {key: draw.normal(1, time, 2, 16).astype(jnp.dtype(dtype)) for key in "qkv"}
-    tokens["g"] = draw.gates(1, time, 2)
-    state = draw.normal(sequences, 2, 16, 16)
-    if name == "delta":
+    tokens = {key: draw.normal(1, time, 2, dim).astype(jnp.dtype(dtype)) for key in "qkv"}
+    tokens["g"] = draw.gates(1, time, 2, *[dim] * (name in ("kda", "gla")))
+    state = draw.normal(sequences, 2, dim, dim)
+    if name in ("delta", "kda"):
         return tokens | {"beta": draw.sigmoid(1, time, 2)}, state
-    return tokens, pa.LinearState(state, draw.sigmoid(sequences, 2, 16))
+    return tokens, pa.LinearState(state, draw.sigmoid(sequences, 2, dim) if name == "linear" else None)
 
 
 def one_by_one(name, boundaries, initial_state, **tokens):
@@ -106,6 +108,22 @@ def test_a_pool_and_its_gradient(name, implementation):
     want = differentiate(lambda initial_state, **x: from_pool(name, *layout.values(), initial_state, **x), wide)
     got = differentiate(op, inputs), jax.jit(op)(**inputs)
     pa.testing.assert_close(got, (want, want[0]), limit=2e-2 if implementation == "mosaic" else None)
+
+
+@pytest.mark.parametrize("name", ["delta", "kda", "gla"])
+@over("triton", "mosaic")
+def test_a_nan_stays_in_its_sequence_among_prompts_and_single_tokens(name, implementation):
+    """With heads of 64, the Hopper kernels take a single token as a step, without a chunk."""
+    tokens, pool = problem(name, 80, 5, "bfloat16", dim=64)
+    boundaries, slots = np.int32([0, 1, 4, 70, 71]), np.int32([4, 0, 2, 1])
+    want_out, want_pool = from_pool(name, boundaries, slots, True, pool, **widened(tokens))
+    tokens["v"][:, 3] = tokens["k"][:, 71:] = np.nan
+    op = on(implementation, OPS[name], cu_seqlens=boundaries, slots=slots, return_state=True)
+    out, after = widened(op(**tokens, initial_state=pool))
+    assert np.isnan(out[:, 3]).all()
+    others = np.r_[0, 4:80]
+    pa.testing.assert_close(out[:, others], want_out[:, others], dtype="bfloat16")
+    pa.testing.assert_close(*jax.tree.map(lambda x: x[1:], (after, want_pool)), dtype="bfloat16")
 
 
 @each_op

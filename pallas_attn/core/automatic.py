@@ -214,3 +214,5 @@ _call.def_effectful_abstract_eval(lambda *_, call_jaxpr, program: (call_jaxpr.ou
 batching.primitive_batchers[_call] = _mapped
 partial_eval.dce_rules[_call] = _without_unused
 mlir.register_lowering(_call, _lowered)
+# From jax 0.12.2 on, a trace may hold primitives that JAX expands before it lowers. `mlir.lower_fun` does that here.
+_call.is_high = lambda *avals, **params: False  # type: ignore[method-assign]

@@ -17,6 +17,7 @@ Results: TypeAlias = Any
 
 TOKENS = "q", "k", "v", "w", "u", "x", "g", "beta", "segment_ids"  # the arguments whose second axis is time
 _MOST_DOCUMENTS = 6
+_POOL = 9  # rows
 
 
 class Problem(NamedTuple):
@@ -274,6 +275,51 @@ def softmax_in_pages(draw: CallDraw) -> Problem:
     return Problem(pallas_attn.flash_attention, arrays, {"page_table": table, "kv_lengths": lengths}, options)
 
 
+def softmax_with_ranges(draw: CallDraw) -> Problem:
+    """Each query has a range of keys, or a mask hides whole tiles. On a GPU, some heads are wider than 256."""
+    if draw.large and draw.chance(0.3):
+        dim = draw.pick(320, 512)
+        draw.sizes = dataclasses.replace(draw.sizes, key_heads=1, heads=2, key_dim=dim, value_dim=dim)
+    sizes = draw.with_time(min(draw.sizes.time, 1500))
+    arrays: Keywords = draw.attention_tokens(sizes)
+    block, layout = np.arange(sizes.time, dtype=np.int32) // (width := draw.pick(16, 100, 256)), draw.packing()
+    if draw.chance(0.6):
+        start = np.tile((block - draw.pick(0, 1, 100)) * width, (sizes.batch, 1))
+        layout["key_range"] = start, (block + 1) * width + draw.random.integers(-9, 9, start.shape, np.int32)
+    if "key_range" not in layout or draw.chance(0.3):
+        blocks = draw.normal(draw.pick(1, sizes.batch), draw.pick(1, sizes.heads), block[-1] + 1, block[-1] + 1)
+        layout["mask"] = (blocks > 0)[:, :, block[:, None], block[None]] | (block[:, None] == block[None])
+    options = draw.some(causal=True, soft_cap=5.0, return_lse=True, return_max_logit=True)
+    return Problem(pallas_attn.flash_attention, arrays, layout, options)
+
+
+def softmax_on_a_ragged_batch(draw: CallDraw) -> Problem:
+    """A server's step on pages, which may hold 8-bit keys and values."""
+    problem = softmax_in_pages(draw)
+    sizes, lengths = draw.sizes, problem.layout["kv_lengths"]
+    queries = [min(length, draw.pick(0, 1, 1, 4, 200)) for length in lengths]
+    problem.layout["cu_seqlens"] = np.cumsum([0, *queries], dtype=np.int32)
+    problem.arrays["q"] = draw.normal(1, sum(queries) + 3, sizes.heads, sizes.key_dim).astype(sizes.dtype)
+    if jnp.dtype(sizes.dtype).itemsize == 2 and draw.chance(0.4):
+        problem.arrays.update({name: problem.arrays[name].astype(jnp.float8_e4m3fn) for name in "kv"})
+    return problem
+
+
+def recurrence_on_a_pool(draw: CallDraw) -> Problem:
+    """A server's step through either recurrence: prompts, single tokens, and sequences that are empty or skipped."""
+    draw.sizes, draw.ordered, draw.is_packed = dataclasses.replace(draw.sizes, batch=1), True, False
+    problem = draw.pick(delta, delta, delta_with_channel_gates, linear, linear_with_shared_keys)(draw)
+    lengths = [draw.pick(0, 1, 1, 64, int(draw.random.integers(draw.sizes.time))) for _ in range(_MOST_DOCUMENTS)]
+    layout = {
+        "cu_seqlens": np.minimum(np.cumsum([0, 1, *lengths], dtype=np.int32), draw.sizes.time),
+        "slots": draw.random.permutation(_POOL + 1)[: 1 + len(lengths)].astype(np.int32) - 1,
+        "has_initial_state": draw.normal(1 + len(lengths)) < 0.7,
+    }
+    _, state = jax.eval_shape(problem.call, problem.arrays, {})
+    pool = jax.tree.map(lambda like: draw.sigmoid(_POOL, *like.shape[1:]), state)
+    return problem._replace(arrays=problem.arrays | {"initial_state": pool}, layout=layout)
+
+
 def softmax_of_many_queries(draw: CallDraw) -> Problem:
     """Each key's gradients, and those of a bias that all queries share, are sums of a great many terms."""
     draw.sizes = dataclasses.replace(draw.sizes, batch=1, key_heads=1, heads=draw.pick(1, 2), time=draw.pick(16, 40))
@@ -326,9 +372,8 @@ def convolution(draw: CallDraw) -> Problem:
 
 OPS = {make.__name__: make for make in (delta, linear, softmax, convolution, states, step)}
 # These calls run on kernels, or parts of kernels, of their own, so they are not left to chance.
-VARIANTS = {
-    make.__name__: make
-    for make in (delta_with_channel_gates, linear_with_channel_gates, linear_with_shared_keys, softmax_in_pages, latent)
-}
+_RECURRENCES = delta_with_channel_gates, linear_with_channel_gates, linear_with_shared_keys, recurrence_on_a_pool
+_ATTENTIONS = softmax_in_pages, softmax_with_ranges, softmax_on_a_ragged_batch, latent
+VARIANTS = {make.__name__: make for make in (*_RECURRENCES, *_ATTENTIONS)}
 # For the property `sums`.
 LONG_SUMS = {"softmax": softmax_of_many_queries}

@@ -20,7 +20,7 @@ KINDS = [(op, name) for name in PROPERTIES for op in _ONLY.get(name, OPS)]
 KINDS += [(variant, "matches") for variant in VARIANTS]
 KINDS += [(op, "matches") for op in ("delta", "linear", "softmax")] * 3  # these have the most options
 KINDS += [(op, "matches_as_trained") for op in ("delta", "linear", "softmax", "delta_with_channel_gates")]
-KINDS += [("latent", "matches")] * 2
+KINDS += [(op, "matches") for op in ("latent", "softmax_with_ranges", "recurrence_on_a_pool")] * 2
 
 
 class Outcome(NamedTuple):

@@ -35,6 +35,8 @@ def test_it_equals_transformers_module(model_type, bound):
     layer = KimiDeltaAttention.from_hf(config, module.state_dict(), layer_index=0)
     assert layer.gate_lower_bound == bound
     pa.testing.assert_close(whole_and_decoded(layer, x), (want, want), limit=1e-4)
+    weights = {name: weight.numpy() for name, weight in module.state_dict().items()}
+    chex.assert_trees_all_equal(layer.to_hf(config, layer_index=0), weights)
 
 
 def test_the_config_and_the_names_of_kimi_linears_own_files():

@@ -152,11 +152,6 @@ class Chunk:
         view = ref.at[self.row, self.tokens, head.among(ref.shape[2]), columns.at()]
         return load(view, tile_mask(self.real, columns.inside))
 
-    def load_transposed(self, ref: Ref, head: Head, columns: Columns) -> jax.Array:
-        column, token = indices(columns.size, self.size)
-        view = ref.at[self.row, self.tokens.start + token, head.among(ref.shape[2]), columns.start + column]
-        return load(view, tile_mask(columns.inside, self.real))
-
     def store(self, ref: Ref, head: Head, columns: Columns, tile: jax.Array) -> None:
         view = ref.at[self.row, self.tokens, head.among(ref.shape[2]), columns.at()]
         tile = tile if self.per_token.real is None else keep(self.real, tile.astype(ref.dtype))

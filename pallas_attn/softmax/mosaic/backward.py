@@ -75,6 +75,7 @@ from pallas_attn.softmax.pivot import PivotState, RowSums
 from pallas_attn.softmax.work import DeltaInputs, QueryGradients, Work
 
 Results = TypeVar("Results")
+NOBR = MORE = False
 
 # The most columns of dK and dV together that fit a warpgroup's registers. A soft cap also needs room for its slope.
 _WIDEST_SUMS = 320
@@ -177,7 +178,7 @@ def _add_to_dq(
             return logits.weights(scores, idioms.spread(lse, job.columns))
 
         # For wide heads with no cap, the other consumer's products hide the exponentials, and a branch only costs time.
-        is_exposed = _is_narrow(job.work) or slope is not None
+        is_exposed = _is_narrow(job.work) or (slope is not None and not NOBR)
         weights = _beside_wgmma(job, exponentiate, scores) if is_exposed else exponentiate(scores)
         if not dp_first:
             d_weights = idioms.finished(d_weights)
@@ -332,7 +333,7 @@ def _kernel(
 ) -> None:
     tiled, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident else (232, 40)
+    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident or MORE else (232, 40)
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     take_roles(
         *pipeline.consumer_roles(
