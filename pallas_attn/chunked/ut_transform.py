@@ -44,7 +44,11 @@ class Norms(NamedTuple):
 
     @staticmethod
     def of(q: Sequence[jax.Array], k: Sequence[jax.Array]) -> "Norms":
-        return Norms._make(lax.rsqrt(sum_of_squares(blocks) + L2NORM_EPSILON) for blocks in (q, k))
+        return Norms.of_squares(sum_of_squares(q), sum_of_squares(k))
+
+    @staticmethod
+    def of_squares(q: jax.Array, k: jax.Array) -> "Norms":
+        return Norms(lax.rsqrt(q + L2NORM_EPSILON), lax.rsqrt(k + L2NORM_EPSILON))
 
 
 def unit_rows(x: Float[Array, "*rows K"], real: jax.Array | None) -> Float[Array, "*rows K"]:

@@ -49,6 +49,15 @@ def kernel_matmul(backend: Backend, dtype: DTypeLike) -> Matmul:
     return float32_matmul(backend, dtype)
 
 
+def unless_too_deep(dot: Matmul, depth: int) -> Matmul:
+    """A kernel's product for tiles with a side of `depth`.
+
+    On the tensor cores a float32 operand becomes several tiles in registers, which spill above a depth of 128. The
+    other cores read it from shared memory, and on most cards they are as fast as three TF32 products.
+    """
+    return Matmul(jnp.float32, lax.Precision.HIGHEST) if dot.dtype == jnp.float32 and depth > 128 else dot
+
+
 def float32_matmul(backend: Backend, dtype: DTypeLike, *, precise: bool = False) -> Matmul:
     """The product for inputs of `dtype` with float32's range, as XLA takes it.
 

@@ -57,6 +57,20 @@ def _load_qk(program: Program, keys: Sequence[pl.Slice]) -> tuple[KeyBlocks, Key
     return q, k
 
 
+def _sums_over_keys(program: Program, width: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Q K^T, K K^T, and the sums of squares of the rows of Q and of K. It holds `width` channels at a time."""
+    config = program.config
+
+    def of_keys(number: Index) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        keys = [block(number, width)] if config.key_dim > width else configs.key_blocks(config.key_dim, width)
+        q, k = _load_qk(program, keys)
+        qk, kk = product_over_keys(config.dot, q, k), product_over_keys(config.dot, k, k)
+        return qk, kk, sum_of_squares(q), sum_of_squares(k)
+
+    matrix, vector = jnp.zeros((config.chunk,) * 2, jnp.float32), jnp.zeros(config.chunk, jnp.float32)
+    return sum_over(ceil_div(config.key_dim, width), of_keys, (matrix, matrix, vector, vector))
+
+
 @dataclasses.dataclass(frozen=True)
 class _DeltaRule:
     """The `program.Algebra` of the delta rule."""
@@ -88,17 +102,15 @@ class _DeltaRule:
 
     def solve(self, program: Program) -> None:
         config, dot = self.config, self.config.dot
-        q, k = _load_qk(program, configs.key_blocks(config.key_dim, configs.solve(config).keys))
+        qk, kk, q_squares, k_squares = _sums_over_keys(program, configs.solve(config).keys)
         beta, g = program.load(program.tokens.beta), floored(program.load(program.tokens.g), None)
         # With 16-bit products, differences of a running sum are exact enough.
         summed = jnp.cumsum(g) if config.is_16_bit else None
-        decay, norms = _decay(program, g, summed), Norms.of(q, k) if config.l2norm else None
-        solved = algebra.solve_scores(dot, product_over_keys(dot, q, k), beta, decay, norms, self.scale)
-        kk = product_over_keys(dot, k, k)
+        decay, norms = _decay(program, g, summed), Norms.of_squares(q_squares, k_squares) if config.l2norm else None
+        solved = algebra.solve_scores(dot, qk, beta, decay, norms, self.scale)
         log_bound = None
         if config.parts > 1:
-            k_squares = sum_of_squares(k) * (1.0 if norms is None else jnp.square(norms.k))
-            log_bound = algebra.log_bound(k_squares, beta, decay)
+            log_bound = algebra.log_bound(k_squares * (1.0 if norms is None else jnp.square(norms.k)), beta, decay)
         # All else is stored before the inverse starts, which leaves it the registers for one more program on an SM.
         others = program.solved._replace(solved=program.solved.solved._replace(inverse=None))
         program.store_record(others, _Stored(solved, beta, g if summed is None else summed, norms, log_bound))
@@ -114,14 +126,7 @@ class _DeltaRule:
 
     def pair_gradients(self, program: Program, products: PairProducts) -> tuple[PairGradients, PairTerms]:
         config, stored = self.config, program.load_record(program.solved._replace(solved=None))
-        width = configs.pairs(config).keys
-
-        def of_keys(number: Index) -> tuple[jax.Array, jax.Array]:
-            q, k = _load_qk(program, [block(number, width)])
-            return product_over_keys(config.dot, q, k), product_over_keys(config.dot, k, k)
-
-        zeros = jnp.zeros((config.chunk, config.chunk), jnp.float32)
-        qk, kk = sum_over(ceil_div(config.key_dim, width), of_keys, (zeros, zeros))
+        qk, kk, _, _ = _sums_over_keys(program, configs.pairs(config).keys)
         decay = _decay(program, stored.gates, stored.gates if config.is_16_bit else None)
 
         def sum_later_rows(x: jax.Array) -> jax.Array:

@@ -21,7 +21,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.core.arrays import ceil_div, chunked, power_of_two, resize, shape_of, unchunked
 from pallas_attn.core.autodiff import PassAxes, Passes, run_kernels
-from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul
+from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul, unless_too_deep
 from pallas_attn.delta_states.algebra import Inputs, Options, Outputs, Tokens, write, write_gradient
 from pallas_attn.gpu.refs import Ref, block
 from pallas_attn.gpu.triton.idioms import inside, load_rows, store_rows
@@ -106,7 +106,7 @@ def _tiling_for(inputs: Inputs, options: Options) -> _Tiling:
     is_narrow = inputs.k.dtype.itemsize == 2
     rows = min(power_of_two(options.chunk_size), 64 if is_narrow else 16)
     columns = min(value_dim, 64 if is_narrow and key_dim <= 128 else 32)
-    dot = kernel_matmul(options.backend, inputs.k.dtype)
+    dot = unless_too_deep(kernel_matmul(options.backend, inputs.k.dtype), key_dim)
     if dot.dtype == jnp.float16:
         dot = _RescalingMatmul(dot.dtype, dot.precision)
     return _Tiling(dot, options.chunk_size, rows, columns)

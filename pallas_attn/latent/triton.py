@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.core.arrays import keep, power_of_two, reciprocal
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.matmul import Matmul, kernel_matmul
+from pallas_attn.core.matmul import Matmul, kernel_matmul, unless_too_deep
 from pallas_attn.gpu.refs import Ref, block
 from pallas_attn.gpu.triton import idioms
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
@@ -137,7 +137,8 @@ def _launches(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Arr
     tiling = Tiling.of(rows, most_rows=most_rows, fitted=power_of_two, keys=keys, blocks=blocks)
     work = Work.of(inputs, layout, options, tiling)
     logits = options.logits if backend.interpret else dataclasses.replace(options.logits, exp2=idioms.flushed_exp2)
-    config = _Config(kernel_matmul(backend, dtype), logits, _columns(inputs.q.shape[3], options.value_dim))
+    dot = unless_too_deep(kernel_matmul(backend, dtype), inputs.q.shape[3])
+    config = _Config(dot, logits, _columns(inputs.q.shape[3], options.value_dim))
     kernel = functools.partial(_kernel, config)
     partials = work.partials(value_columns=power_of_two(options.value_dim), state_rows=tiling.rows)
     partials = launch(kernel, "latent_attend", work, partials, (work.blocks,), schedule, backend)

@@ -253,7 +253,7 @@ def test_each_of_eight_gpus_runs_its_own_shard(name, gpu, implementation, device
     kernels = re.findall(rf"= \(?\w+\[([\d,]+)\].* custom-call\(.*custom_call_target=\"[^\"]*{implementation}", text)
     rows, heads = devices // 2, 4 // devices
     assert len(kernels) >= 3 and {int(shape.split(",")[0]) for shape in kernels} == {rows}
-    tokens = {shape for shape in kernels if shape.startswith(f"{rows},2048,")}
+    tokens = {shape for shape in kernels if shape.startswith(f"{rows},2048,") and shape.count(",") == 3}
     assert tokens | {f"{rows},2048,1,64"} == {f"{rows},2048,{heads},64", f"{rows},2048,1,64"}  # one key head
 
 

@@ -95,8 +95,9 @@ def solve(config: Config) -> Tiles:
     key_dim = power_of_two(config.key_dim)
     if config.has_channel_gate:
         return Tiles(0, min(64 if has_wgmma(config.backend) and config.is_16_bit else 32, key_dim), TritonConfig(4))
-    warps = 4 if has_wgmma(config.backend) or not config.is_16_bit else 2 if key_dim <= 128 else 8
-    return Tiles(0, min(128, key_dim), TritonConfig(warps))
+    if not config.is_16_bit:
+        return Tiles(0, min(32, key_dim), TritonConfig(4))
+    return Tiles(0, min(128, key_dim), TritonConfig(4 if has_wgmma(config.backend) or key_dim > 128 else 2))
 
 
 def _widest_columns(config: Config) -> int:
@@ -123,8 +124,8 @@ def scan(config: Config) -> Tiles:
     if has_wgmma(config.backend):
         is_deep = columns == 128 and not config.has_channel_gate
         return Tiles(columns, 128, TritonConfig(warps, 3 if is_deep else 2))
-    if config.key_dim > 128:  # four warps could not hold both the state and the operands
-        return Tiles(columns, 128, TritonConfig(8, 2)) if has_room else Tiles(min(columns, 32), 128, TritonConfig(8, 1))
+    if config.key_dim > 128:  # with 16 columns, a warp could not hold both the state and the operands
+        return Tiles(columns, 128, TritonConfig(8, 2)) if has_room else Tiles(min(columns, 32), 64, TritonConfig(4))
     if config.has_channel_gate:
         return Tiles(columns, 64, TritonConfig(warps, 2 if has_room or columns < 128 else 1))
     return Tiles(columns, max(columns, 64), TritonConfig(warps, 3 if has_room else 2))
@@ -135,9 +136,9 @@ def chain(config: Config) -> Tiles:
 
 
 def pairs(config: Config) -> Tiles:
-    values = _width(config.value_dim, 128 if config.is_16_bit else 32)
-    stages = 2 if has_wgmma(config.backend) and config.is_16_bit and config.key_dim <= 128 else 1
-    return Tiles(values, min(128 if config.is_16_bit else 64, power_of_two(config.key_dim)), TritonConfig(4, stages))
+    widest = 32 if not config.is_16_bit else 128 if has_wgmma(config.backend) else 64
+    stages = 2 if widest == 128 and config.key_dim <= 128 else 1
+    return Tiles(_width(config.value_dim, widest), min(widest, power_of_two(config.key_dim)), TritonConfig(4, stages))
 
 
 def tokens(config: Config) -> Tiles:

@@ -1,6 +1,6 @@
 """The delta rule's scans on Hopper, which carry the state, or its gradient, through a sequence's chunks in order.
 
-One kernel runs any of three steps. They follow `chunk_forward` and `chunk_backward` in `delta/algebra.py` (Yang, Kautz
+One kernel runs any of three steps. They follow `forward` and `reverse` in `chunked/steps.py` (Yang, Kautz
 and Hatamizadeh, "Gated Delta Networks", arXiv:2412.06464), with T from `solve.py` and P = scale * (Q K^T) * D beta:
 
     outputs           V_new = T (V - decay_from_start * K S)

@@ -36,7 +36,7 @@ class Convertible(nnx.Module):
         implementation: str | None = None,
         interpret: bool = False,
     ) -> Self:
-        """The layer that computes what one module of a Hugging Face model does. docs/flax.md lists the families.
+        """The layer that computes what one module of a Hugging Face model does. docs/models.md lists the families.
 
         Args:
           config: the model's config, as a mapping. An option that the layer cannot honour is an error.

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from pallas_attn.chunked.decay import log_between
 from pallas_attn.chunked.packing import starts_in_chunk
 from pallas_attn.core.arrays import LOG2_E, indices, keep, power_of_two
-from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul
+from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul, unless_too_deep
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.gpu.triton import idioms
 from pallas_attn.gpu.triton.launch import TritonConfig
@@ -31,7 +31,7 @@ class Config:
     chunk: int  # tokens
     columns: int  # of the values, that one program holds
     triton: TritonConfig
-    strip: int = 64  # the columns of V that the gradient kernel sums over at a time
+    depth: int  # the columns that a product sums over at a time: all of K in a scan, and some of V for the gradients
 
 
 def matmul(scan: Scan, dtype: DTypeLike) -> Matmul:
@@ -138,7 +138,7 @@ class Chunk:
     def __init__(self, scan: Scan, config: Config, dtype: DTypeLike, per_token: PerToken, place: Place) -> None:
         self.scan = scan
         self.dtype = dtype
-        self.dot = matmul(scan, dtype)
+        self.dot = unless_too_deep(matmul(scan, dtype), config.depth)
         self.size = config.chunk
         self.per_token = per_token
         self.row, self.index = place.row, place.index

@@ -52,12 +52,12 @@ def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     key_dim, value_dim = (power_of_two(x.shape[3]) for x in (arrays.values, arrays.keys))
     is_plain = not scan.precise and matmul(scan, arrays.keys.dtype).dtype != jnp.float32
     if not is_plain:
-        columns, strip, warps, stages = 32, 32, 4, 1
+        columns, depth, warps, stages = 32, 32, 4, 1
     elif has_wgmma(scan.backend) or key_dim < 128:
-        columns, strip, warps, stages = 64, 64, 4, 2
+        columns, depth, warps, stages = 64, 64, 4, 2
     else:
-        columns, strip, warps, stages = 128, 64, 8, 1
-    return Config(CHUNK, min(columns, key_dim), TritonConfig(warps, stages), strip=min(strip, value_dim))
+        columns, depth, warps, stages = 128, 64, 8, 1
+    return Config(CHUNK, min(columns, key_dim), TritonConfig(warps, stages), min(depth, value_dim))
 
 
 class _RaggedChunks(NamedTuple):
@@ -92,8 +92,8 @@ class _Program:
         self.key_head = Head(pl.program_id(1), key_heads)
         self.query_group = outputs.out.shape[2] // key_heads
         self.value_group = inputs.v.shape[2] // key_heads
-        self.strip_size = config.strip
-        self.strips = ceil_div(inputs.v.shape[3], config.strip)
+        self.strip_size = config.depth
+        self.strips = ceil_div(inputs.v.shape[3], config.depth)
 
         row, index = jnp.divmod(pl.program_id(2), inputs.states.kv.shape[1])
         place = Place(row, index, index * CHUNK, time - index * CHUNK, is_whole=time % CHUNK == 0)

@@ -194,7 +194,7 @@ class _Printer:
         stop = operands[first_carry + bound]
         counter = self.source.variable()
         carry = self._variables(operands[first_carry + 1 :])
-        with self.source.block(f"for {counter} in tl.range({start}, {stop}, disable_licm={LICM}):"):
+        with self.source.block(f"for {counter} in range({start}, {stop}):"):
             _, *results = self.run(eqn.params["body_jaxpr"], [*constants, counter, *carry])
             self.source.assign(carry, results)
         return [self.source.let(f"tl.maximum({start}, {stop})"), *carry]
@@ -236,6 +236,3 @@ def translate(kernel: Kernel) -> str:
         views.append(View.whole(pointer, shape, is_read_only=pointer not in written).at(indices))
     printer.run(kernel.jaxpr, views)
     return "\n".join([f"def {kernel.name}({', '.join(kernel.parameters)}):", *printer.source.lines, ""])
-
-
-LICM = False

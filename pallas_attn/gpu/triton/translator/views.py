@@ -108,9 +108,4 @@ class View:
         for place, axis in enumerate(self.axes):
             entries = along(axis.gathered or f"tl.arange(0, {axis.size})", [place], len(self.axes))
             offsets.append(self._offset(Value(entries), axis.stride))
-        if SPLIT and self.offsets and self.axes:
-            return f"({self.pointer} + ({' + '.join(self.offsets)})) + ({' + '.join(offsets[len(self.offsets) :])})"
         return f"{self.pointer} + ({' + '.join(offsets)})" if offsets else self.pointer
-
-
-SPLIT = False
