@@ -4,12 +4,13 @@ A page marks each part that is written here with `<!-- name -->` above it and `<
 """
 
 import argparse
+import collections
 import json
 import pathlib
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchmarks import report
+from benchmarks import report, stand_in
 from benchmarks.report import TITLES
 
 if TYPE_CHECKING:
@@ -36,7 +37,11 @@ HEADLINES = {
     "S8": "Kimi Linear's head dims: softmax, 4 × 4k",
     "S1": "Llama 3 8B: softmax, 2 × 8k",
     "S7": "Llama 3 8B: softmax, packed documents",
+    "S12": "Llama 3 8B: softmax under a mask of blocks",
+    "S13": "Gemma 2: softmax with a soft cap, 2 × 8k",
     "S6": "Softmax in float32, 2 × 4k",
+    "D7": "Kimi Linear: latent decoding from 32 × 8k",
+    "D5": "Llama 3 8B: decoding from uneven caches",
     "D2": "Qwen3-Next: decoding from 128k keys",
     "D1": "Llama 3 8B: decoding from 8 × 32k keys",
 }
@@ -48,9 +53,13 @@ PEER_NAMES = {
     "mha": "Pallas mha",
     "torch": "torch SDPA",
     "fa2": "FlashAttention-2",
+    "fa3": "FlashAttention-3",
+    "fa3_jax": "FlashAttention-3 in JAX",
+    "tokamax": "tokamax",
     "flex": "FlexAttention",
 }
 _SECTIONS = {"delta rule": "GKR", "linear attention": "L", "softmax": "SD", "layers": "CN"}  # by their labels' initials
+_MMA_PEERS = "fla@80", "fa2"  # those that run on mma.sync
 _PROFILED = "G2", "K1", "L2", "L7", "S4"
 _NOISE = 0.05  # a smaller loss is within the spread from run to run
 _LONG_GAPS = 1.2  # the wall clock over the kernels' time, from which it is shown
@@ -82,7 +91,7 @@ def speed_ups(case: Case) -> dict[str, SpeedUp]:
     """The default's speed-up in each pass, over the peer that is fastest in that pass."""
     found = {}
     for which, ours in case["contenders"]["default"].items():
-        if times := {name: figures[which]["time"] for name, figures in _peers(case).items()}:
+        if times := {name: figures[which]["time"] for name, figures in _peers(case).items() if which in figures}:
             fastest = min(times, key=times.__getitem__)
             found[which] = SpeedUp(times[fastest] / ours["time"], PEER_NAMES[fastest])
     return found
@@ -93,16 +102,11 @@ def _implementation(kernels: dict[str, float]) -> str:
     names = " ".join(kernels)
     if found := [name for name in ("cudnn", "mosaic") if name in names]:
         return " + ".join(found)
-    return "triton" if re.search(r"\b(delta|channels|linear|softmax|conv|layer)_", names) else "xla"
+    return "triton" if re.search(r"\b(delta|channels|gla|linear|softmax|latent|conv|layer)_", names) else "xla"
 
 
 def _bars(case: Case) -> dict[str, Bar]:
-    """Where the default hands a call to cuDNN, a ratio to cuDNN would only show the noise."""
-    bars = {}
-    for which, (factor, peer) in speed_ups(case).items():
-        is_cudnn = _implementation(case["contenders"]["default"][which]["kernels"]) == "cudnn"
-        bars[which] = Bar(1, "calls cuDNN") if is_cudnn and peer == "cuDNN" else Bar(factor, f"{factor:.2f} × {peer}")
-    return bars
+    return {which: Bar(factor, f"{factor:.2f} × {peer}") for which, (factor, peer) in speed_ups(case).items()}
 
 
 def _headlines(results: Results) -> dict[str, dict[str, Bar]]:
@@ -159,14 +163,51 @@ def _section(results: Results, initials: str) -> str:
 
 
 def _named_implementations(results: Results) -> str:
-    cases = _cases(results)
-    names = list(dict.fromkeys(name for case in cases.values() for name in _timed(case) if name not in PEER_NAMES))
-    rows = []
-    for label, case in cases.items():
+    def ours(case: Case) -> dict[str, Figures]:
         timed = _timed(case)
-        if len(timed) - len(_peers(case)) > 1:
-            rows.append([label, case["shape"], *(_times(timed[name]) if name in timed else "" for name in names)])
+        return {name: timed[name] for name in timed if name not in PEER_NAMES and not stand_in.split(name)[1]}
+
+    cases = {label: case for label, case in _cases(results).items() if len(ours(case)) > 1}
+    names = list(dict.fromkeys(name for case in cases.values() for name in ours(case)))
+    rows = [
+        [label, case["shape"], *(_times(ours(case).get(name, {})) for name in names)] for label, case in cases.items()
+    ]
     return _markdown(["case", "shape", *names], rows)
+
+
+def _other_cards(results: Results) -> str:
+    names, rows = ("triton@80", "triton@89"), []
+    for label, case in _cases(results).items():
+        timed = _timed(case)
+        if any(name in timed for name in names):
+            peers = (
+                f"{PEER_NAMES[stand_in.split(name)[0]]} {_times(timed[name])}" for name in _MMA_PEERS if name in timed
+            )
+            rows.append([label, case["shape"], *(_times(timed.get(name, {})) for name in names), "; ".join(peers)])
+    return _markdown(["case", "shape", "sm_80's configs", "sm_89's configs", "a peer on mma.sync"], rows)
+
+
+def _whole_model(model: Results) -> str:
+    """From the file of `benchmarks.whole_model`, in milliseconds."""
+    timed = {"a decoded token": model["inference"]["token"], "a prefill of 4096": model["inference"]["prefill"]}
+    timed |= {
+        "a training step on 4 × 4096 packed tokens": model["training"],
+        "the same on `xla`": model["training on xla"],
+    }
+    rows = [
+        [title, *(f"{figures[key] / 1e3:.4g}" for key in ("time", "wall")), f"{figures['launches']:.0f}"]
+        for title, figures in timed.items()
+    ]
+    first, second = (model["first token"][run] for run in ("first", "second"))
+    wait = f"The first token is printed after {first:.0f} s on a first run, and after {second:.0f} s on a second."
+    return f"{_markdown(['of', 'kernels, ms', 'wall clock, ms', 'launches'], rows)}\n\n{wait}"
+
+
+def _training_ratio(model: Results) -> str:
+    ratio = model["training on xla"]["time"] / model["training"]["time"]
+    return (
+        f"A whole model in the shape of Qwen3.5-2B trains {ratio:.1f} times as fast on these kernels as on plain XLA."
+    )
 
 
 def _has_long_gaps(figures: Figures) -> bool:
@@ -200,15 +241,22 @@ def _kernels(results: Results) -> str:
 
 
 def _run(results: Results) -> str:
+    """Names the card and the versions, the figures that are of an earlier day than the last, and the failures."""
+    runs = [(label, name, case) for label, case in results["cases"].items() for name in case["contenders"]]
+    taken = {(label, name): case["taken"][name] for label, name, case in runs}
+    last_day = max(one["run"][:10] for one in taken.values())
+    earlier = collections.defaultdict(list)
+    for (label, name), one in taken.items():
+        if one["run"][:10] < last_day:
+            earlier[f"{one['source']}, on {one['run'][:10]}"].append(label if "@" not in name else f"{label} ({name})")
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    failed = [
-        f"{PEER_NAMES.get(name, name)} on {label}"
-        for label, case in results["cases"].items()
-        for name in case["contenders"]
-        if name not in _timed(case)
-    ]
-    text = f"All of a case's figures are from one run on one {results['card']}, with\n{versions}."
-    return text + (f"\nThese failed, and have no time: {', '.join(failed)}." if failed else "")
+    lines = [f"All figures are from an {results['card']} on {last_day}, with {versions}."]
+    if earlier:
+        lines.append("These are from an earlier run on that kind of card:\n")
+        lines += [f"- {source}: {', '.join(labels)}" for source, labels in earlier.items()]
+    if failed := [f"{PEER_NAMES.get(name, name)} on {label}" for label, name, case in runs if name not in _timed(case)]:
+        lines.append(f"\nThese failed, and have no time: {', '.join(failed)}.")
+    return "\n".join(lines)
 
 
 def _chart_with_its_text(results: Results) -> str:
@@ -217,11 +265,20 @@ def _chart_with_its_text(results: Results) -> str:
     return f"![Speed-ups, forward / forward + backward. {'. '.join(rows)}](benchmarks/results/headlines.png)"
 
 
-def rewritten(page: str, results: Results) -> str:
+def recorded() -> tuple[Results, Results]:
+    """The results of the cases, and of the whole model."""
+    cases, model = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("latest", "model"))
+    return cases, model
+
+
+def rewritten(page: str, results: Results, model: Results) -> str:
     parts = {name: _section(results, initials) for name, initials in _SECTIONS.items()} | {
         "headlines": _chart_with_its_text(results),
         "run": _run(results),
         "implementations": _named_implementations(results),
+        "other cards": _other_cards(results),
+        "whole model": _whole_model(model),
+        "training ratio": _training_ratio(model),
         "wall clock": _wall_clock(results),
         "kernels": _kernels(results),
     }
@@ -234,12 +291,12 @@ def rewritten(page: str, results: Results) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m benchmarks.manual", description=__doc__).parse_args()
-    results = json.loads((RESULTS / "latest.json").read_text())
+    results, model = recorded()
     headline_chart(results).savefig(RESULTS / "headlines.png", dpi=110)
     if report.only(results, report.LENGTHS)["cases"]:
         report.length_chart(results).savefig(RESULTS / "lengths.png", dpi=110)
     for page in PAGES:
-        page.write_text(rewritten(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+        page.write_text(rewritten(page.read_text(encoding="utf-8"), results, model), encoding="utf-8")
 
 
 if __name__ == "__main__":

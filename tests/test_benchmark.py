@@ -1,7 +1,5 @@
 """The benchmark's processes, checks and reports, at a size that needs no GPU."""
 
-import json
-
 import jax
 import pytest
 
@@ -86,11 +84,10 @@ def test_each_kind_of_case_passes_its_check_and_runs_again(case):
 
 
 def test_the_manual_shows_the_recorded_results():
-    results = json.loads((manual.RESULTS / "latest.json").read_text())
     for page in manual.PAGES:
         text = page.read_text(encoding="utf-8")
         assert "<!-- end -->" in text
-        assert manual.rewritten(text, results) == text, "run python -m benchmarks.manual"
+        assert manual.rewritten(text, *manual.recorded()) == text, "run python -m benchmarks.manual"
 
 
 def test_a_speed_up_is_over_the_fastest_peer_of_each_pass():

@@ -49,8 +49,8 @@ def one_by_one(name, boundaries, initial_state, **tokens):
     return out.sum(0, keepdims=True), final
 
 
-@each_op
-@over("triton", "mosaic on a GPU")
+@pytest.mark.parametrize("name", ["delta", "linear", "kda"])
+@over("triton", "mosaic")
 def test_an_empty_sequence_keeps_its_state_and_its_gradient(name, implementation):
     dtype = "bfloat16" if implementation == "mosaic" else "float32"
     tokens, state = problem(name, 44, 3, dtype)

@@ -50,11 +50,12 @@ def test_mixed_dtypes_and_unknown_names(problem):
 
 
 @pytest.mark.parametrize("name", ["delta", "states", "linear", "softmax", "step"])
-def test_a_head_dim_over_256_is_left_to_xla(name):
-    problem = sizes.typical(24, heads=1, dim=264)[name]
+def test_a_head_dim_over_the_limit_is_left_to_xla(name):
+    limit = 512 if name == "softmax" else 256
+    problem = sizes.typical(24, heads=1, dim=limit + 8)[name]
     with targeting(90):
         explanation = pa.explain(problem.op, **problem.arrays)
-        with pytest.raises(NotImplementedError, match="head dims up to 256, not 264"):
+        with pytest.raises(NotImplementedError, match=f"head dims up to {limit}, not {limit + 8}"):
             traced(problem, implementation="triton")
     assert explanation.chosen == "xla"
 

@@ -118,7 +118,7 @@ class SoftmaxStep(Softmax):
         return {"kv_lengths": jnp.asarray(self.lengths)}
 
     def sample(self, array: jax.Array) -> jax.Array:
-        return array[-1:] if array.ndim == 1 else array[-1:, :, -(array.shape[2] // self.few) :]
+        return array[-1:] if array.ndim <= 2 else array[-1:, :, -(array.shape[2] // self.few) :]
 
     def _tokens(self) -> str:
         return f"{'decoding from' if self.queries == 1 else f'{self.queries} queries on'} {super()._tokens()} keys"

@@ -50,10 +50,10 @@ def kernel_matmul(backend: Backend, dtype: DTypeLike) -> Matmul:
 
 
 def unless_too_deep(dot: Matmul, depth: int) -> Matmul:
-    """A kernel's product for tiles with a side of `depth`.
+    """The product that stands for mma.sync's, where tiles have a side of `depth`.
 
-    On the tensor cores a float32 operand becomes several tiles in registers, which spill above a depth of 128. The
-    other cores read it from shared memory, and on most cards they are as fast as three TF32 products.
+    mma.sync holds a float32 operand as several tiles in registers, which spill by kilobytes above a depth of 128.
+    Plain multiply-adds read it from shared memory instead.
     """
     return Matmul(jnp.float32, lax.Precision.HIGHEST) if dot.dtype == jnp.float32 and depth > 128 else dot
 

@@ -24,7 +24,7 @@ from pallas_attn.core.autodiff import PassAxes, Passes, run_kernels
 from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul, unless_too_deep
 from pallas_attn.delta_states.algebra import Inputs, Options, Outputs, Tokens, write, write_gradient
 from pallas_attn.gpu.refs import Ref, block
-from pallas_attn.gpu.triton.idioms import inside, load_rows, store_rows
+from pallas_attn.gpu.triton.idioms import has_wgmma, inside, load_rows, store_rows
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 
 _LEAST_UNIT = 2.0**-100  # keeps the division finite for a column of zeros
@@ -106,7 +106,9 @@ def _tiling_for(inputs: Inputs, options: Options) -> _Tiling:
     is_narrow = inputs.k.dtype.itemsize == 2
     rows = min(power_of_two(options.chunk_size), 64 if is_narrow else 16)
     columns = min(value_dim, 64 if is_narrow and key_dim <= 128 else 32)
-    dot = unless_too_deep(kernel_matmul(options.backend, inputs.k.dtype), key_dim)
+    dot = kernel_matmul(options.backend, inputs.k.dtype)
+    if not has_wgmma(options.backend):
+        dot = unless_too_deep(dot, key_dim)
     if dot.dtype == jnp.float16:
         dot = _RescalingMatmul(dot.dtype, dot.precision)
     return _Tiling(dot, options.chunk_size, rows, columns)

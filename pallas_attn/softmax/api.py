@@ -191,8 +191,8 @@ def flash_attention(
       sequence_axis: inside `jax.shard_map`, the mesh axis over which time is split in equal, consecutive parts, or a
         tuple of axes with the major one first. On an explicit mesh, split the arrays instead. The result is the
         unsplit call's, and there is no `mask`, `bias`, `cu_seqlens`, `kv_lengths` or `page_table`.
-      implementation: "cudnn", "mosaic", "triton", "xla" or "reference". None takes the fastest that can run here,
-        by a rule on the shape. A call that is differentiated prefers our kernels to cuDNN, whose dq is wrong when
+      implementation: "mosaic", "cudnn", "triton", "xla" or "reference". None takes the first that can run here,
+        but in decoding our kernels. A call that is differentiated prefers our kernels to cuDNN, whose dq is wrong when
         the keys and values have a mean. `explain` names the choice for both passes.
       interpret: runs the named kernels in Pallas's CPU interpreter.
       precision: for float32 inputs, as in `gated_delta_rule`. Six bfloat16 products may stand for the three.

@@ -147,8 +147,8 @@ Row = Implementation[Call, Attention]
 
 # The fastest forward pass on long sequences with no mask comes first.
 IMPLEMENTATIONS: tuple[Row, ...] = (
-    Implementation("cudnn", Compiler.CUDNN, _cudnn_declines, _load_cudnn),
     Implementation("mosaic", Compiler.MOSAIC, _mosaic_declines, _load_mosaic),
+    Implementation("cudnn", Compiler.CUDNN, _cudnn_declines, _load_cudnn),
     Implementation("triton", Compiler.TRITON, _triton_declines, _load_triton),
     Implementation("jax_triton", Compiler.JAX_TRITON, _triton_declines, _load_triton),
     Implementation("xla", Compiler.XLA, refusals.accepts_all, _load_xla),
@@ -168,21 +168,8 @@ def fastest_first(table: Sequence[Row], call: Call) -> EachPass[Sequence[Row]]:
         first = (Compiler.TRITON, Compiler.MOSAIC) if mosaic_pads_cache else (Compiler.MOSAIC, Compiler.TRITON)
         inference = preferring(table, *first)
         return EachPass(inference, training=_cudnn_last(inference))
-    inference = preferring(table, Compiler.MOSAIC) if _mosaic_infers_faster(call) else list(table)
-    return EachPass(inference, training=_cudnn_last(table))
+    return EachPass(table, training=_cudnn_last(table))
 
 
 def _cudnn_last(table: Sequence[Row]) -> list[Row]:
     return sorted(table, key=lambda row: row.compiler is Compiler.CUDNN)
-
-
-def _mosaic_infers_faster(call: Call) -> bool:
-    """Whether Mosaic's forward pass beats cuDNN's, as measured on an H100.
-
-    Its persistent blocks gain where a causal mask makes the jobs uneven. At a head dim of 64 or 256, cuDNN is as fast
-    or faster.
-    """
-    head_dim = call.inputs.k.shape[3]
-    if jax.export.is_symbolic_dim(head_dim):  # both decline
-        return False
-    return call.band.right == 0 and 64 < head_dim <= 128

@@ -137,7 +137,7 @@ def test_the_default_softmax_on_an_explicit_mesh_of_one_gpu():
     want = differentiate(lambda **inputs: pa.flash_attention(**inputs, implementation="reference"), widened(inputs))
     with jax.set_mesh(mesh_of(devices=jax.devices(), data=1, model=1)):
         inputs = jax.device_put(inputs, specs("b.h", **SPLITS))
-        assert pa.explain(pa.flash_attention, **inputs).chosen == "cudnn"
+        assert pa.explain(pa.flash_attention, **inputs).chosen in ("mosaic", "cudnn")
         out, (gradients,) = jax.jit(with_gradients(lambda inputs: pa.flash_attention(**inputs)))(inputs)
     pa.testing.assert_close(out, want[0])
     assert jax.tree.map(jax.typeof, gradients) == jax.tree.map(jax.typeof, inputs)

@@ -16,7 +16,7 @@ from pallas_attn.softmax import cudnn, implementations
 from pallas_attn.softmax.algebra import Outputs
 from pallas_attn.softmax.mask import Band
 from tests.softmax.problems import problem, shapes
-from tests.support.compiling import HOPPER, targeting
+from tests.support.compiling import HOPPER, needs_mosaic, targeting
 
 attention = pa.flash_attention
 
@@ -37,8 +37,9 @@ attention = pa.flash_attention
 )
 def test_cudnn_declines_where_its_meaning_differs(sizes, options, reason):
     with targeting(90):
-        explanation = pa.explain(attention, **shapes(1, *sizes, 4, 4, 64), **options)
-    assert explanation.chosen == HOPPER and reason in explanation.declined["cudnn"]
+        assert pa.explain(attention, **shapes(1, *sizes, 4, 4, 64), **options).chosen == HOPPER
+        explanation = pa.explain(attention, **shapes(1, *sizes, 4, 4, 64), **options, implementation="cudnn")
+    assert reason in explanation.declined["cudnn"]
     assert isinstance(explanation.declined["cudnn"], Unsupported)
 
 
@@ -68,45 +69,45 @@ def test_only_what_the_machine_lacks_makes_cudnn_unavailable(monkeypatch):
 
 
 @pytest.fixture
+def any_cudnn(monkeypatch):
+    """cuDNN takes every call."""
+    of_mosaic, of_cudnn, *others = implementations.IMPLEMENTATIONS
+    table = of_mosaic, dataclasses.replace(of_cudnn, declines=accepts_all), *others
+    monkeypatch.setattr(implementations, "IMPLEMENTATIONS", table)
+
+
+@pytest.fixture
 def stand_ins(monkeypatch):
-    """Rows of cuDNN and Mosaic that take every call, and give 1 and 2 times q."""
+    """Rows of cuDNN and Mosaic that take every call, and give 1 and 2 times q. cuDNN comes first, as it does where
+    Mosaic cannot run."""
 
     def stand_in(row, factor):
         module = types.ModuleType(row.name)
         module.run = lambda inputs, layout, options: Outputs(factor * inputs.q, None)
         return dataclasses.replace(row, declines=accepts_all, load=lambda: module)
 
-    of_cudnn, of_mosaic, *others = implementations.IMPLEMENTATIONS
+    of_mosaic, of_cudnn, *others = implementations.IMPLEMENTATIONS
     monkeypatch.setattr(implementations, "IMPLEMENTATIONS", (stand_in(of_cudnn, 1), stand_in(of_mosaic, 2), *others))
     monkeypatch.setattr(sharding, "gpu_only", lambda array, backend: array)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "options", "for_inference", "for_training"),
-    [
-        ((2, 8192, 8192, 32, 8, 128), {"causal": True}, "mosaic", "mosaic"),
-        ((4, 4096, 4096, 16, 16, 128), {}, "cudnn", "mosaic"),
-        ((4, 4096, 4096, 32, 8, 64), {"causal": True, "window": 256}, "cudnn", "mosaic"),
-        ((2, 8192, 8192, 32, 8, 128), {"causal": True, "window": 1024}, "mosaic", "mosaic"),
-        ((16, 1024, 1024, 16, 16, 128), {"causal": True}, "mosaic", "mosaic"),
-        ((2, 8192, 8192, 16, 2, 256), {"causal": True}, "cudnn", "mosaic"),
-        ((2, 8192, 8192, 16, 2, 256), {"causal": True, "implementation": "cudnn"}, "cudnn", "cudnn"),
-    ],
-    ids=str,
-)
-def test_each_pass_chooses_by_the_shape(stand_ins, sizes, options, for_inference, for_training):
-    explanation = pa.explain(attention, **shapes(*sizes), **options)
-    assert (explanation.chosen, explanation.chosen_for_training) == (for_inference, for_training)
-    assert (f"chosen for training: {for_training}" in str(explanation)) == (for_training != for_inference)
+@pytest.mark.parametrize(("implementation", "for_training"), [(None, "mosaic"), ("cudnn", "cudnn")])
+def test_training_takes_cudnn_only_by_name(stand_ins, implementation, for_training):
+    explanation = pa.explain(attention, **shapes(2, 8192, 8192, 16, 2, 256), implementation=implementation)
+    assert (explanation.chosen, explanation.chosen_for_training) == ("cudnn", for_training)
+    assert (f"chosen for training: {for_training}" in str(explanation)) == (implementation is None)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("key_dim", [64, 128, 256])
+def test_hopper_takes_our_kernel_where_cudnn_could_run(any_cudnn, key_dim):
+    with targeting(90):
+        assert pa.explain(attention, **shapes(4, 4096, 4096, 16, 16, key_dim)).chosen == "mosaic"
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("queries", [1, 8192])
-def test_other_cards_train_on_our_kernels_too(monkeypatch, queries):
-    of_cudnn, *others = implementations.IMPLEMENTATIONS
-    monkeypatch.setattr(
-        implementations, "IMPLEMENTATIONS", (dataclasses.replace(of_cudnn, declines=accepts_all), *others)
-    )
+def test_other_cards_train_on_our_kernels_too(any_cudnn, queries):
     with targeting(80):
         explanation = pa.explain(attention, **shapes(2, queries, 8192, 32, 8, 128))
     assert (explanation.chosen, explanation.chosen_for_training) == ("triton" if queries == 1 else "cudnn", "triton")
@@ -136,7 +137,7 @@ def test_the_kind_of_mesh_does_not_change_the_choice(stand_ins):
         (4096, 128, {}, HOPPER),
         (4095, 96, {}, HOPPER),
         (4096, 100, {}, "triton"),
-        (8, 64, {"mask": np.ones(8, bool)}, "triton"),
+        (8, 64, {"bias": np.ones(8, np.float32)}, "triton"),
     ],
 )
 def test_decoding_takes_a_kernel_that_reads_the_cache_in_place(keys, key_dim, options, chosen):
@@ -166,7 +167,7 @@ def test_decoding_takes_a_kernel_that_reads_the_cache_in_place(keys, key_dim, op
         ({"kv_lengths": np.int32([9])}, ValueError, "kv_lengths must lie from 0 to 8"),
         ({"kv_lengths": np.float32([4])}, TypeError, "kv_lengths must hold integers"),
         ({"implementation": "cudnn", "causal": True}, NotImplementedError, "top left"),
-        ({"implementation": "mosaic", "mask": np.ones(8, bool)}, NotImplementedError, "no dense mask or bias"),
+        ({"implementation": "mosaic", "bias": np.ones(8, np.float32)}, NotImplementedError, "takes no bias"),
     ],
 )
 def test_bad_input(change, error, message):

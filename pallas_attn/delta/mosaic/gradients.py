@@ -1,6 +1,6 @@
 """The delta rule's gradient kernel on Hopper: dq, dk, dg and dbeta, once the reverse scan has found dV and dS'.
 
-It follows `chunk_gradients` in `delta/algebra.py` (Yang, Kautz and Hatamizadeh, "Gated Delta Networks",
+It follows the gradients of `delta/algebra.py` (Yang, Kautz and Hatamizadeh, "Gated Delta Networks",
 arXiv:2412.06464). Given V_new and dV, these are the gradients of linear attention, and need neither V nor T:
 
     d(Q K^T) = scale * (dO V_new^T) * D beta              d(K K^T) = -strict(dV V_new^T) * D beta
@@ -569,7 +569,8 @@ def _kernel(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers:
 
     def run_pairs() -> None:
         run(_pairs)
-        plgpu.barrier_wait(buffers.operands_read)  # `_pairs` waits one step late, so the last phase is left
+        # `_pairs` waits one step late, so the last phase is left. A ragged batch may leave a block with no step at all.
+        pl.when(scheduler.steps(arrays.schedule) > 0)(lambda: plgpu.barrier_wait(buffers.operands_read))
 
     take_roles(
         Role(run_pairs, registers=152),

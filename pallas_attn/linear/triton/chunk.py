@@ -138,7 +138,9 @@ class Chunk:
     def __init__(self, scan: Scan, config: Config, dtype: DTypeLike, per_token: PerToken, place: Place) -> None:
         self.scan = scan
         self.dtype = dtype
-        self.dot = unless_too_deep(matmul(scan, dtype), config.depth)
+        self.dot = matmul(scan, dtype)
+        if not idioms.has_wgmma(scan.backend) or config.columns < 64:  # wgmma takes 64 rows
+            self.dot = unless_too_deep(self.dot, config.depth)
         self.size = config.chunk
         self.per_token = per_token
         self.row, self.index = place.row, place.index

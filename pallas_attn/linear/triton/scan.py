@@ -68,7 +68,7 @@ def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     if scan.is_decoding:  # many small programs keep more of the state's loads in flight
         chunk, columns, warps, stages = DECODING, 32, 2, 1
     elif matmul(scan, tokens.dtype).dtype == jnp.float32:
-        chunk, columns, warps, stages = (16, 64, 4, 1) if width <= 128 else (16, 32, 8, 1)
+        chunk, columns, warps, stages = (16, 64, 4, 1) if width <= 128 or on_wgmma else (16, 32, 8, 1)
     elif width > 128:
         chunk, columns, warps, stages = (32, 128, 8, 2) if on_wgmma else (16, 64, 4, 2)
     elif scan.normalizer is not None or scan.precise or scan.elu_on_values or scan.rescales_state:

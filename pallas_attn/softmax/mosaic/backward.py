@@ -75,7 +75,6 @@ from pallas_attn.softmax.pivot import PivotState, RowSums
 from pallas_attn.softmax.work import DeltaInputs, QueryGradients, Work
 
 Results = TypeVar("Results")
-NOBR = MORE = False
 
 # The most columns of dK and dV together that fit a warpgroup's registers. A soft cap also needs room for its slope.
 _WIDEST_SUMS = 320
@@ -178,7 +177,7 @@ def _add_to_dq(
             return logits.weights(scores, idioms.spread(lse, job.columns))
 
         # For wide heads with no cap, the other consumer's products hide the exponentials, and a branch only costs time.
-        is_exposed = _is_narrow(job.work) or (slope is not None and not NOBR)
+        is_exposed = _is_narrow(job.work) or slope is not None
         weights = _beside_wgmma(job, exponentiate, scores) if is_exposed else exponentiate(scores)
         if not dp_first:
             d_weights = idioms.finished(d_weights)
@@ -326,14 +325,16 @@ def _prefetch_next_tile(consumer: Consumer) -> None:
 def _kernel(
     consume: Callable[[Consumer, Results], None],
     dim: int,
-    backend: Backend,
+    options: Options,
     inputs: tuple[TiledWork, TileScheduler | None],
     results: Results,
     buffers: Buffers,
 ) -> None:
     tiled, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
-    consumer_registers, producer_registers = (240, 24) if tiled.work.keys_are_resident or MORE else (232, 40)
+    # A soft cap's slope is one more tile in the consumers' registers.
+    is_crowded = tiled.work.keys_are_resident or options.logits.soft_cap is not None
+    consumer_registers, producer_registers = (240, 24) if is_crowded else (232, 40)
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     take_roles(
         *pipeline.consumer_roles(
@@ -343,7 +344,7 @@ def _kernel(
             dim,
             consumers,
             consumer_registers,
-            backend,
+            options.backend,
         ),
         Role(lambda: for_each_job(pipeline.produce), producer_registers),
     )
@@ -369,7 +370,7 @@ def _launch(
     scheduler = None if is_wide else schedule_tiles(work, rows, columns, backend.device.cores, cluster)
     choices = pipeline.buffer_choices(tiled, columns, consumers=consumers, readers=readers, cluster=cluster)
     return launch(
-        functools.partial(_kernel, consume, dim, backend),
+        functools.partial(_kernel, consume, dim, options),
         name="softmax_key_gradients" if work.keys_are_resident else "softmax_query_gradients",
         inputs=(tiled, scheduler),
         outputs=results,

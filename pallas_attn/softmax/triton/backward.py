@@ -42,14 +42,14 @@ from pallas_attn.softmax.work import QueryGradients, Work
 _CONFIGS: ConfigTable = {
     (2, 64): ((64, 64, 4, 3), (128, 32, 8, 2)),
     (2, 128): ((128, 64, 8, 2), (64, 32, 4, 2)),
-    (2, 256): ((64, 32, 4, 2), (32, 16, 4, 1)),
+    (2, 256): ((64, 32, 4, 2), (64, 16, 4, 1)),
     (2, 512): ((16, 32, 8, 1), (16, 16, 8, 1)),
     (4, 64): ((128, 32, 8, 2), (32, 32, 4, 1)),
     (4, 128): ((128, 32, 8, 1), (16, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
-_QUERIES_ON_SM_80 = {128: (128, 32, 4, 2)}
-_KEYS_ON_SM_80 = {128: (64, 64, 4, 2)}
+_QUERIES_ON_MMA = {128: (128, 32, 4, 2), 256: (64, 64, 4, 1)}
+_KEYS_ON_MMA = {128: (64, 64, 4, 2), 256: (64, 64, 4, 1)}
 _WIDEST_PAIRED = 128  # above this head dim dK and dV do not fit in registers together, and take a launch each
 
 
@@ -110,7 +110,7 @@ def _sum_dq(program: Program, _: None, results: QueryGradients) -> None:
 
 
 def query_gradients(work: Work, options: Options) -> QueryGradients:
-    config = choose_config(_CONFIGS, work, options, _QUERIES_ON_SM_80)
+    config = choose_config(_CONFIGS, work, options, _QUERIES_ON_MMA)
     results = work.query_gradients(work.q.shape, config.resident, options.logits)
     return launch_jobs(_sum_dq, "softmax_query_gradients", work, None, results, config, options.backend)
 
@@ -154,7 +154,7 @@ def _sum_dk_and_dv(program: Program, _: None, results: _KeyGradients) -> None:
 
 
 def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
-    config = choose_config(_CONFIGS, work, options, _KEYS_ON_SM_80)
+    config = choose_config(_CONFIGS, work, options, _KEYS_ON_MMA)
 
     def launch_for(wanted: _KeyGradients) -> _KeyGradients:
         return launch_jobs(_sum_dk_and_dv, "softmax_key_gradients", work, None, wanted, config, options.backend)
@@ -216,7 +216,7 @@ def _bias_kernel(config: Config, work: Work, result: Ref) -> None:
 
 
 def bias_gradient(work: Work, options: Options) -> jax.Array:
-    config = choose_config(_CONFIGS, work, options, _QUERIES_ON_SM_80)
+    config = choose_config(_CONFIGS, work, options, _QUERIES_ON_MMA)
     bias = work.bias
     batch, heads, queries, keys = _logits_shape(config, work)
     result = shape_of(bias)

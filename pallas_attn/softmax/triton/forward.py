@@ -29,13 +29,13 @@ from pallas_attn.softmax.work import ForwardResults, Work
 _CONFIGS: ConfigTable = {
     (2, 64): ((64, 64, 4, 3), (128, 64, 4, 3)),
     (2, 128): ((128, 64, 8, 3), (128, 32, 4, 3)),
-    (2, 256): ((128, 64, 8, 2), (64, 16, 4, 2)),
+    (2, 256): ((128, 64, 8, 2), (64, 32, 4, 1)),
     (2, 512): ((32, 32, 8, 2), (16, 16, 8, 1)),
     (4, 64): ((128, 32, 8, 2), (64, 32, 4, 2)),
     (4, 128): ((64, 64, 4, 1), (32, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
-_ON_SM_80 = {128: (128, 32, 4, 3), 256: (64, 64, 4, 1)}
+_ON_MMA = {128: (128, 32, 4, 3), 256: (64, 64, 4, 1)}
 _MERGE_TILE = 4096  # how many values a program of the merge holds: its splits times its columns
 
 
@@ -71,7 +71,7 @@ def _attend(program: Program, initial: SoftmaxState | None, results: ForwardResu
 
 
 def attend(work: Work, initial: SoftmaxState | None, options: Options) -> ForwardResults:
-    config = choose_config(_CONFIGS, work, options, _ON_SM_80)
+    config = choose_config(_CONFIGS, work, options, _ON_MMA)
     results = work.forward_results(config.resident)
     return launch_jobs(_attend, "softmax_forward", work, initial, results, config, options.backend)
 

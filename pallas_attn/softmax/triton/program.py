@@ -56,16 +56,17 @@ class Config:
         return (large + tile) - large
 
 
-def choose_config(table: ConfigTable, work: Work, options: Options, on_sm_80: Mapping[int, Sizes]) -> Config:
-    """`on_sm_80` replaces the table's 16-bit entries by head dim, where mma.sync wants other tiles than wgmma."""
+def choose_config(table: ConfigTable, work: Work, options: Options, on_mma: Mapping[int, Sizes]) -> Config:
+    """`on_mma` has the 16-bit sizes for mma.sync, by head dim. Above 128, they need sm_80's shared memory."""
     backend = options.backend
     dtype = work.q.dtype
     head_dim = power_of_two(max(work.head_dims), least=64)
     roomy, tight = table[dtype.itemsize, head_dim]
-    if backend.device.capability == 80:
-        roomy = on_sm_80.get(head_dim, roomy) if dtype.itemsize == 2 else tight
     is_tight = not has_large_shared_memory(backend) or (dtype.itemsize == 4 and backend.device.capability == 80)
-    resident, streamed, warps, stages = tight if is_tight else roomy
+    sizes = tight if is_tight else roomy
+    if dtype.itemsize == 2 and not idioms.has_wgmma(backend) and (head_dim <= 128 or not is_tight):
+        sizes = on_mma.get(head_dim, sizes)
+    resident, streamed, warps, stages = sizes
     if work.bias is not None or work.mask is not None:  # their tiles need shared memory too
         resident, streamed, warps, stages = min(resident, 64), min(streamed, 32), 4, min(stages, 2)
     if dtype.itemsize == 4 and backend.precision is lax.Precision.HIGHEST:  # no tensor cores, so many registers
