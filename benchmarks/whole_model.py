@@ -24,7 +24,7 @@ import tokenizers
 from flax import nnx
 from safetensors.numpy import save_file
 
-from benchmarks import timing
+from benchmarks import timing, turns
 from examples import finetune
 from examples.documents import batches
 from examples.model import decoding
@@ -78,58 +78,64 @@ def write_model(folder: pathlib.Path) -> None:
     tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(str(folder / "tokenizer.json"))
 
 
-def _timed(call: Callable[[], object]) -> Figures:
+def _timed(call: Callable[[], object], calls: int = 10) -> Figures:
     def call_and_wait(calls: int) -> None:
         for _ in range(calls):
             result = call()
         jax.block_until_ready(result)
 
-    return timing.measure(call_and_wait, timing.profile_jax)
+    return timing.measure(call_and_wait, timing.profile_jax, calls=calls)
 
 
 def inference(folder: pathlib.Path) -> dict[str, Figures]:
     """A token's wall clock includes reading it on the host, as the example does."""
-    model = LanguageModel(Files(str(folder)), jnp.bfloat16)
-    prompts = [np.random.default_rng(0).integers(CONFIG["vocab_size"], size=TOKENS).tolist()]
-    steps = decoding.steps(model, prompts, 1000, chunk=decoding.GPU_CHUNK)
-    first = next(steps)
-    # The first decoded token must have the logits that a longer prefill gives.
-    longer = next(decoding.steps(model, [prompts[0] + [first.tokens.item()]], 1, chunk=decoding.GPU_CHUNK))
-    assert_close(next(steps).logits, longer.logits, limit=0.1)
-    return {
-        "token": _timed(lambda: next(steps).tokens.item()),
-        "prefill": _timed(lambda: next(decoding.steps(model, prompts, 1, chunk=decoding.GPU_CHUNK))),
-    }
+    with turns.sharing_the_gpu():
+        model = LanguageModel(Files(str(folder)), jnp.bfloat16)
+        prompts = [np.random.default_rng(0).integers(CONFIG["vocab_size"], size=TOKENS).tolist()]
+        steps = decoding.steps(model, prompts, 1000, chunk=decoding.GPU_CHUNK)
+        first = next(steps)
+        # The first decoded token must have the logits that a longer prefill gives.
+        longer = next(decoding.steps(model, [prompts[0] + [first.tokens.item()]], 1, chunk=decoding.GPU_CHUNK))
+        assert_close(next(steps).logits, longer.logits, limit=0.1)
+    with turns.alone_on_the_gpu():
+        return {
+            "token": _timed(lambda: next(steps).tokens.item(), calls=50),
+            "prefill": _timed(lambda: next(decoding.steps(model, prompts, 1, chunk=decoding.GPU_CHUNK))),
+        }
 
 
 def training(folder: pathlib.Path, implementation: str | None) -> Figures:
-    """The step of `examples.finetune`, with AdamW on float32 weights."""
-    model = LanguageModel(Files(str(folder)), jnp.bfloat16, jnp.float32, implementation=implementation)
+    """The step of `examples.finetune`, with AdamW on float32 weights. It takes the GPU's memory only to be timed."""
+    with jax.default_device("cpu"):
+        model = LanguageModel(Files(str(folder)), jnp.bfloat16, jnp.float32, implementation=implementation)
     random = np.random.default_rng(0)
     lengths = random.lognormal(0, 1, 16)
     lengths *= ROWS * TOKENS / lengths.sum()
     documents = [random.integers(CONFIG["vocab_size"], size=int(length) + 1).tolist() for length in lengths]
-    batch = jax.device_put(next(batches(documents, ROWS, TOKENS, 0)))
+    batch = next(batches(documents, ROWS, TOKENS, 0))
     optimizer = finetune.adamw(model, 2e-5, 100, 0.01)
-    update = jax.jit(functools.partial(finetune.step, optimizer), donate_argnums=(0, 1))
-    state, losses = jax.jit(optimizer.init)(model), []
+    shapes = jax.eval_shape(lambda model: (model, optimizer.init(model), batch), model)
+    initial_state = jax.jit(optimizer.init).lower(shapes[0]).compile()
+    with turns.sharing_the_gpu():
+        update = jax.jit(functools.partial(finetune.step, optimizer), donate_argnums=(0, 1)).lower(*shapes).compile()
 
-    def step() -> jax.Array:
-        nonlocal model, state
-        model, state, loss = update(model, state, batch)
-        losses.append(loss)
-        return loss
+    with turns.alone_on_the_gpu():
+        model, batch = jax.device_put((model, batch), jax.devices()[0])
+        state, losses = initial_state(model), []
 
-    def call_and_wait(calls: int) -> None:
-        jax.block_until_ready([step() for _ in range(calls)])
+        def step() -> jax.Array:
+            nonlocal model, state
+            model, state, loss = update(model, state, batch)
+            losses.append(loss)
+            return loss
 
-    return timing.measure(call_and_wait, timing.profile_jax, calls=1) | {"first_loss": round(losses[0].item(), 3)}
+        return _timed(step, calls=1) | {"first_loss": round(losses[0].item(), 3)}
 
 
 def first_token(folder: pathlib.Path) -> Figures:
     """Seconds from the command's start to its first output, with an empty compilation cache and then a full one."""
     seconds = {}
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, turns.sharing_the_gpu():
         for run in "first", "second":
             command = [sys.executable, "-m", "examples.generate", str(folder), "w", "--tokens", "1"]
             start = time.perf_counter()

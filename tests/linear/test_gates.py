@@ -12,6 +12,7 @@ from tests.linear.problems import NORMALISED, problem
 from tests.support.running import (
     HARD_GATES,
     ON_GPU,
+    Draw,
     assert_matches,
     assert_rates_match,
     differentiate,
@@ -81,3 +82,11 @@ def test_a_huge_state_leaves_no_trace_after_minus_infinity(implementation):
     huge_out, huge_state = op(**inputs | {"initial_state": pa.LinearState(1e30 * inputs["initial_state"].kv)})
     np.testing.assert_array_equal(huge_out[:, 70:], out[:, 70:])
     np.testing.assert_array_equal(huge_state.kv, state.kv)
+
+
+@over("mosaic")
+def test_dg_has_the_bits_of_float16(implementation):
+    inputs = problem(17, heads=2, key_heads=2, key_dim=16, value_dim=16, dtype="float16")
+    inputs["g"] = Draw().gates(1, 17, 2)
+    got, want = assert_matches(implementation, pa.linear_attention, inputs, feature_map="elu+1")
+    pa.testing.assert_close(got[1]["g"], want[1]["g"], limit=1e-3)

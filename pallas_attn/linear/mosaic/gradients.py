@@ -107,6 +107,11 @@ def fill(scratch: Ref, tile: jax.Array) -> None:
     plgpu.commit_smem()
 
 
+def _in_bfloat16(tile: jax.Array, dtype: jnp.dtype) -> list[jax.Array]:
+    """The tiles that stand for terms of dg in the scratch. float16 inputs need the bits of two."""
+    return algebra.split_hi_lo(tile) if dtype == jnp.float16 else [tile]
+
+
 def _store_partial_dg(this: Block[_Buffers], step: jax.Array, dg: jax.Array) -> None:
     place = this.job.part * (this.job.state_warpgroups + 1) + warpgroup()
     idioms.store_plain(this.job.of_chunk(this.outputs.dg, step).at[place], dg)
@@ -124,9 +129,10 @@ def _query_key_products(scan: Scan, stage: Stage, first_column: Index, scratch: 
         return idioms.add_products(total, *((q, transposed(k)) for q, k in pairs))
     for index, (q, k) in enumerate(pairs):
         first = first_column + index * WIDTH
-        fill(scratch, features(scan, load_tile(k), first, axis=1))
-        q_features = idioms.narrow(features(scan, load_tile(q), first, axis=1), scratch.dtype)
-        total = idioms.add_products(total, (q_features, transposed(scratch)))
+        for k_part in _in_bfloat16(features(scan, load_tile(k), first, axis=1), k.dtype):
+            fill(scratch, k_part)
+            for q_part in _in_bfloat16(features(scan, load_tile(q), first, axis=1), q.dtype):
+                total = idioms.add_products(total, (idioms.narrow(q_part, scratch.dtype), transposed(scratch)))
     return total
 
 
@@ -142,12 +148,16 @@ def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
     d_scores = compute_scores(this.scan, stage)
     first_column, scratch = this.job.columns(0).start, _own_scratch(this)
     # dlog(D) = dP * (Q K^T)
-    fill(scratch, d_scores * _query_key_products(this.scan, stage, first_column, scratch))
+    hi, *rest = _in_bfloat16(d_scores * _query_key_products(this.scan, stage, first_column, scratch), stage.keys.dtype)
+    fill(scratch, hi)
     if this.scan.rescales_scores:
         d_scores = rescale_scores(this, step, d_scores, by_row=False)
     pipeline.store_scores(this, step, d_scores)
     pipeline.signal_scored(this, step)
     later = later_pairs(_own_scratch(this))
+    for lo in rest:
+        fill(scratch, lo)
+        later += later_pairs(_own_scratch(this))
     _store_partial_dg(this, step, jnp.where(idioms.triangle(operator.gt), later, 0.0).sum(1))
 
 
@@ -207,10 +217,15 @@ def _use_d_state(step: StateStep[_Buffers], state: jax.Array, d_state: ChunkStat
     return dk_inter, by_state * (scale * factors[Factor.DECAY_CHUNK, 0])
 
 
-def _store_token_sums(terms: jax.Array, scratch: Ref, sums: Ref) -> None:
+def _store_token_sums(step: StateStep[_Buffers], terms: jax.Array, scratch: Ref, sums: Ref) -> None:
     """Sums each token's terms. They lie in a column, which spans four warps, so the tile is transposed in `scratch`."""
-    fill(scratch, terms)
-    idioms.store_plain(sums, load_tile(transposed(scratch)).sum(1))
+
+    def sum_of(part: jax.Array) -> jax.Array:
+        fill(scratch, part)
+        return load_tile(transposed(scratch)).sum(1)
+
+    parts = _in_bfloat16(terms, step.stage.keys.dtype)
+    idioms.store_plain(sums, functools.reduce(operator.add, map(sum_of, parts)))
 
 
 def _key_gradient(step: StateStep[_Buffers], dk_inter: jax.Array) -> jax.Array:
@@ -236,14 +251,14 @@ def _state_step(step: StateStep[_Buffers], state: jax.Array) -> jax.Array:
     plgpu.commit_smem()
     _load_d_state(this, step.index + 1)
     # dlog(decay_to_end) = k . dK_inter
-    _store_token_sums(dk_inter * step.load_features(tiles.values), scratch, by_key)
+    _store_token_sums(step, dk_inter * step.load_features(tiles.values), scratch, by_key)
     dk = _key_gradient(step, dk_inter)
 
     dq_inter = read_state(step, state)
     # The state's term is in every gate's sum, and so is the last query's, so the two are stored together.
     last = jnp.where(idioms.fresh_columns(CHUNK) == CHUNK - 1, spread(by_state), 0.0)
     # dlog(decay_from_start) = q . dQ_inter
-    _store_token_sums(dq_inter * step.load_features(tiles.primal) + last, scratch, by_query)
+    _store_token_sums(step, dq_inter * step.load_features(tiles.primal) + last, scratch, by_query)
     state = finish_chunk(step, state, dq_inter, dk)
 
     # dg_t = sum over i >= t of by_query[i] + sum over j < t of by_key[j]
