@@ -69,7 +69,7 @@ def prefill(model: LanguageModel, prompts: list[list[int]], caches: list[Cache],
     whole model.
     """
     boundaries = np.cumsum([0, *map(len, prompts)], dtype=np.int32)
-    tokens = np.pad(np.concatenate(prompts, dtype=np.int32), (0, -boundaries[-1] % chunk))
+    tokens = np.pad(np.concatenate(prompts, dtype=np.int32), (0, -int(boundaries[-1]) % chunk))
     last = jax.device_put(np.zeros((len(prompts), model.norm.weight.size), model.dtype))
     for start in range(0, len(tokens), chunk):
         cu_seqlens = jax.device_put((boundaries - start).clip(0, chunk))

@@ -87,7 +87,7 @@ def _shards(model: LanguageModel, files: Files) -> dict[str, dict[str, np.ndarra
 
 
 def _write_weights(shards: dict[str, dict[str, np.ndarray]], folder: pathlib.Path) -> None:
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, weights in enumerate(shards.values(), 1):
         shard = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: np.ascontiguousarray(x) for name, x in weights.items()}, folder / shard, {"format": "pt"})

@@ -376,7 +376,7 @@ def _ragged_forward(
 
 
 def _ragged_backward(
-    operands: tuple[Inputs, None],
+    operands: tuple[Inputs, jax.Array | None],
     sequences: Sequences,
     initial: jax.Array | None,
     cotangents: _RaggedResults,

@@ -293,9 +293,10 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
             context = layer._context(arrays, cache, heads)._replace(sequence_axis=sequence_axis)
             x = layer._input(arrays, context)
             if cache is not None and context.sequences is not None:
+                pool = cache
                 if not key_cache.keeps_tokens(cache):
-                    cache, context = cache_rows.opened(cache, context)
-                mixed, cache = layer._mix_ragged(layer._projected(x, context), cache, context)
+                    pool, context = cache_rows.opened(cache, context)
+                mixed, cache = layer._mix_ragged(layer._projected(x, context), pool, context)
             elif cache is not None and arrays.segment_ids is not None and (x.shape[1] != 1 or sequence_axis):
                 mixed, cache = layer._mix_isolated(x, cache, PackedRows.of(arrays.segment_ids, sequence_axis), context)
             else:

@@ -112,7 +112,9 @@ def _checked_scaling(scaling: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         raise ValueError(f"RoPE's {kind!r} scaling needs {', '.join(missing)}")
     if unknown := sorted(stated.keys() - {*needed, *optional}):
         raise ValueError(f"RoPE's {kind!r} scaling has no setting {', '.join(unknown)}")
-    settings = {name: _checked_setting(name, value, name in (*needed, "factor")) for name, value in stated.items()}
+    settings: dict[str, Any] = {
+        name: _checked_setting(name, value, name in (*needed, "factor")) for name, value in stated.items()
+    }
     if settings.get("partial_rotary_factor", 1) > 1:
         raise ValueError(f"RoPE's partial_rotary_factor must be at most 1, got {settings['partial_rotary_factor']}")
     if kind == "llama3" and settings["high_freq_factor"] < settings["low_freq_factor"]:

@@ -116,7 +116,8 @@ def _checked_arrays(
     else:
         latents = checks.floating("latents", latents, **rows, keys=None, D=dim)
     checks.same_dtype(q=q, latents=latents)
-    lengths = checked_lengths("kv_lengths", kv_lengths, *rows.values(), mask.count_keys(latents, table))
+    (count,) = rows.values()
+    lengths = checked_lengths("kv_lengths", kv_lengths, count, mask.count_keys(latents, table))
     if table is not None:
         check_pages(page_table, kv_lengths, latents[:, :, None], reach_of_rows(q, mask.Band(), cu_seqlens, None))
     return Inputs(q, latents), Layout(lengths, table, boundaries)

@@ -339,7 +339,7 @@ def _launches(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Arr
         backend=backend,
     )
     vector = jax.ShapeDtypeStruct((rows,), jnp.float32)
-    results = jax.ShapeDtypeStruct((rows, width), inputs.q.dtype), SoftmaxState(vector, vector)
+    results: Ref = jax.ShapeDtypeStruct((rows, width), inputs.q.dtype), SoftmaxState(vector, vector)
     merge = functools.partial(_merge_kernel, options.logits)
     return launch(merge, "latent_merge", (work, partials), results, None, rows, 1, backend)
 

@@ -145,7 +145,7 @@ def _launches(inputs: Inputs, layout: Layout, options: Options) -> tuple[jax.Arr
 
     rows = work.q.shape[1]
     vector = jax.ShapeDtypeStruct((rows,), jnp.float32)
-    results = jax.ShapeDtypeStruct((rows, power_of_two(options.value_dim)), dtype), SoftmaxState(vector, vector)
+    results: Ref = jax.ShapeDtypeStruct((rows, power_of_two(options.value_dim)), dtype), SoftmaxState(vector, vector)
     merge = functools.partial(_merge_kernel, options.logits)
     return launch(merge, "latent_merge", (work, partials), results, (rows,), TritonConfig(warps=1), backend)
 

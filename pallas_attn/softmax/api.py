@@ -316,7 +316,8 @@ def checked_arrays(
             "queries; pass a cache for each sequence, with kv_lengths"
         )
     axes = {"batch": batch, "heads": heads, "queries": queries, "keys": keys}
-    lengths = checked_lengths("kv_lengths", kv_lengths, *rows.values(), keys)
+    (count,) = rows.values()
+    lengths = checked_lengths("kv_lengths", kv_lengths, count, keys)
     layout = Layout(lengths, mask=_checked_mask(mask, axes), page_table=table, cu_seqlens=boundaries)
     return Inputs(q, k, v, _checked_bias(bias, axes)), layout
 

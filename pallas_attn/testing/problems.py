@@ -287,7 +287,7 @@ def softmax_with_ranges(draw: CallDraw) -> Problem:
         start = np.tile((block - draw.pick(0, 1, 100)) * width, (sizes.batch, 1))
         layout["key_range"] = start, (block + 1) * width + draw.random.integers(-9, 9, start.shape, np.int32)
     if "key_range" not in layout or draw.chance(0.3):
-        blocks = draw.normal(draw.pick(1, sizes.batch), draw.pick(1, sizes.heads), block[-1] + 1, block[-1] + 1)
+        blocks = draw.normal(draw.pick(1, sizes.batch), draw.pick(1, sizes.heads), *[int(block[-1]) + 1] * 2)
         layout["mask"] = (blocks > 0)[:, :, block[:, None], block[None]] | (block[:, None] == block[None])
     options = draw.some(causal=True, soft_cap=5.0, return_lse=True, return_max_logit=True)
     return Problem(pallas_attn.flash_attention, arrays, layout, options)

@@ -167,7 +167,7 @@ class Chunk(NamedTuple):
         """Whether every chunk is whole tiles of this array."""
         return self.length is None and all(size % WIDTH == 0 for size in (gates.shape[1], *gates.shape[3:]))
 
-    def count(self, gates: Ref) -> Index:
+    def rows_in(self, gates: Ref) -> Index:
         """How many rows of a [batch, time, ...] array the chunk has."""
         return jnp.minimum(gates.shape[1] - self.start, CHUNK) if self.length is None else self.length
 
@@ -185,7 +185,7 @@ class Chunk(NamedTuple):
         if self.is_whole(gates):
             idioms.store_plain(gates.at[self.row, idioms.block(self.number), head], values)
         else:
-            masked.store_rows(gates.at[self.row, :, head], self.start, self.count(gates), values, backend)
+            masked.store_rows(gates.at[self.row, :, head], self.start, self.rows_in(gates), values, backend)
 
 
 class Gates(NamedTuple):
@@ -202,7 +202,9 @@ class Gates(NamedTuple):
         if packing is not None:
             real = idioms.load_vector(packing.at[chunk.row, chunk.number, ChunkMask.REAL])
         elif g.shape[1] % CHUNK:
-            real = (chunk.count(g) - plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)).astype(jnp.float32)
+            real = (chunk.rows_in(g) - plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)).astype(
+                jnp.float32
+            )
         return Gates(chunk.load(g, head, backend), None if beta is None else chunk.load(beta, head, backend), real)
 
     def without_padding(self) -> tuple[jax.Array, jax.Array | None]:

@@ -143,7 +143,7 @@ def _store_key_block(
         found, own_terms = algebra.token_gradients(program, keys, products, d_pairs)
         program.store_record(terms, own_terms, number)
         for ref, tile, shared in zip(results, found, is_shared, strict=True):
-            if ref is not None and not shared:
+            if ref is not None and tile is not None and not shared:
                 program.store(ref, keys, tile)
         return Gradients._make(tile if shared else None for tile, shared in zip(found, is_shared, strict=True))
 

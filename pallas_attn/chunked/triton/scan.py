@@ -136,7 +136,7 @@ def _scan_sequence(scanner: Scanner, span: Span) -> None:
     state = scanner.load_state(scanner.inputs.initial, span.row, place, runs if is_reversed else starts_from_state)
     state = scanner.run(span, 0, jnp.where(runs, count, 0), state)
     state = tuple(jnp.where(starts_from_state if is_reversed else runs, tile, unused) for tile in state)
-    has_state = span.number < sequences.count if sequences.slots is None else runs
+    has_state = jnp.less(span.number, sequences.count) if sequences.slots is None else runs
     scanner.store_state(results.final, span.row, place, state, has_state)
 
     if results.tiles is not None:

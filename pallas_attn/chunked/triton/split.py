@@ -30,6 +30,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_attn.chunked.steps import KeyBlocks, product_over_keys
 from pallas_attn.chunked.triton import configs
@@ -126,7 +127,7 @@ def _maps(which: Scan, algebra: Algebra, inputs: ScanInputs) -> _Maps:
             state = scanner.run(span, tail_start, stop, state, has_values=finds_offset)
             scanner.store_state(results.matrices, row, part, state)
 
-    def each_part(dtype: type) -> jax.ShapeDtypeStruct:
+    def each_part(dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((batch, config.heads, parts), dtype)
 
     shape = batch, parts, config.heads, config.key_dim, value_blocks * tiles.values + config.key_dim
@@ -173,7 +174,9 @@ def _chain(algebra: Algebra, initial: jax.Array | None, maps: _Maps, dtype: jnp.
         for keys, tile in zip(blocks, lax.fori_loop(nearest + 1, part, apply_map, state), strict=True):
             store_tile(entering, row, part, head, keys, columns, tile=tile.T)
 
-    wanted = jax.ShapeDtypeStruct((batch, config.parts, config.heads, config.key_dim, config.value_dim), jnp.float32)
+    wanted: Ref = jax.ShapeDtypeStruct(
+        (batch, config.parts, config.heads, config.key_dim, config.value_dim), jnp.float32
+    )
     grid = ceil_div(config.value_dim, tiles.values), config.heads, batch * config.parts
     return launch(kernel, f"{algebra.name}_chain", (initial, maps), wanted, grid, tiles.launch, config.backend)
 
@@ -213,7 +216,7 @@ def _scan_parts(
         scanner.store_state(results.final, row, 0, lax.fori_loop(0, 2, run_to_tail_or_end, state), where=is_last)
 
     sizes = jax.ShapeDtypeStruct((batch, config.heads, 2, config.parts, config.value_dim), jnp.float32)
-    outputs = wanted, None if tails is None else sizes
+    outputs: Ref = wanted, None if tails is None else sizes
     grid = ceil_div(config.value_dim, tiles.values), config.heads, batch * config.parts
     return launch(kernel, f"{algebra.name}_{which.name}", (inputs, tails), outputs, grid, tiles.launch, config.backend)
 

@@ -179,7 +179,7 @@ def _backward(inputs: Inputs, layout: Layout, residuals: _Residuals, cotangents:
     )
     found = gradients.gradients(gradient_inputs, _checkpoint_interval(residuals.solved, layout, options), options)
     time = cotangent.shape[1]
-    assert found.d_beta is not None
+    assert found.dg is not None and found.d_beta is not None
     return Inputs(
         q=tma.result(found.dq, like=inputs.q),
         k=tma.result(found.dk, like=inputs.k),

@@ -215,6 +215,7 @@ def _kernel(
         g, beta = gates.without_padding()
         # Every term of dg has the factor exp(g), so a gate below the floor gets its gradient of 0 with no mask.
         idioms.store_plain(buffers.tokens.g, jnp.where(g < FLOOR, FLOOR, g))
+        assert beta is not None
         idioms.store_plain(buffers.tokens.beta, beta)
 
     first = idioms.select_buffers(all_buffers, warpgroup)

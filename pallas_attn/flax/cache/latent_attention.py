@@ -171,7 +171,7 @@ class CachedLatentAttention:
 
     def _latent_attention(self, q: jax.Array, latents: jax.Array, layout: dict[str, Any], *, causal: bool) -> _Part:
         """The op's kernels have no gradient, so a call that is differentiated takes `xla`."""
-        options = {"value_dim": len(self.up.key), "scale": self.scale, "causal": causal}
+        options: dict[str, Any] = {"value_dim": len(self.up.key), "scale": self.scale, "causal": causal}
 
         def run(choice: Choice, arrays: dict[str, Any]) -> _Part:
             return latent_attention(**arrays, **options, **choice, return_lse=True)

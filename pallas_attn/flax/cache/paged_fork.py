@@ -96,9 +96,9 @@ def check_table(cache: TokenCache, sources: object, targets: object, window: int
         targets, is_valid = rows.valid_pairs(sources, targets, len(last_id))
         targets = keep(is_valid, targets, -1)
         plan = _plan(cache._replace(page_table=table, length=length, last_id=last_id), sources, targets, window)
-        plan, sources, targets = jax.device_get((plan, sources, targets))
+        plan, pairs = jax.device_get((plan, jnp.stack([sources, targets], 1)))
     for pair, entry in np.argwhere(plan.is_missing | plan.is_contested)[:1]:
-        source, target = sources[pair], targets[pair]
+        source, target = pairs[pair]
         if plan.is_missing[pair, entry]:
             problem = f"both must be pages from 0 to {pages_of(cache)[0] - 1}"
         else:

@@ -70,7 +70,8 @@ class RaggedAttention:
             out = self.call.attend(*self.call.as_operands(q), *stored.arrays, page_table=stored.page_table, **options)
             return ordered(out.astype(q.dtype), after.cache, self.call.context.heads)
         q, k = self.call.query_key(projected, layout, self.call.context.positions)
-        out = self._read_window(*self.call.as_operands(q, k, projected["value"]), rows.window).astype(q.dtype)
+        q_operand, k_operand, v_operand = self.call.as_operands(q, k, projected["value"])
+        out = self._read_window(q_operand, k_operand, v_operand, rows.window).astype(q.dtype)
         out, cache = ordered(out, rows.cache, self.call.context.heads)
         after = dataclasses.replace(rows, cache=cache).with_sequences((k, projected["value"]), self.sequences)
         return keep_or_nan(self.sequences.for_tokens(after.holds(after.length))[None], out), after.cache

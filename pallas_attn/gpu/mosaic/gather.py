@@ -101,7 +101,7 @@ def in_any_row_of_warp(condition: jax.Array, backend: Backend) -> jax.Array:
     """
     if backend.interpret:
         return condition.any()
-    scalar = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+    scalar = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=scalar)
     def vote(context: mgpu.LaunchContext, flags: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

@@ -177,6 +177,6 @@ def take_roles(*roles: Role) -> None:
         first += role.warpgroups
 
 
-def share_of(items: int, worker: jax.Array, workers: int) -> jax.Array:
+def share_of(items: int | jax.Array, worker: jax.Array, workers: int) -> jax.Array:
     """How many of the items `worker`, `worker + workers`, ... there are: a persistent kernel's trip count."""
     return lax.div(items - worker + (workers - 1), workers)

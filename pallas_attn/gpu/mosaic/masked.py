@@ -40,7 +40,7 @@ def load_rows(array: Ref, start: Index, backend: Backend) -> jax.Array:
     layout = TILE if columns else PER_ROW
 
     @plgpu.inline_mgpu(
-        arg_types=(READ_ONLY, _SCALAR), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=layout)
+        arg_types=(READ_ONLY, _SCALAR), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.float32), layout=layout)
     )
     def load(context: mgpu.LaunchContext, ref: ir.Value, start: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         kind = ir.VectorType.get((2 if columns else 1,), ir.F32Type.get())

@@ -570,7 +570,7 @@ def _store_gate_gradient(result: Ref, place: _Place, dg: jax.Array, backend: Bac
         store_state(result.at[chunk.row, block(chunk.number), place.head, block(strip)], dg)
     else:
         of_head = result.at[chunk.row, :, place.head]
-        masked.store_transposed(of_head, chunk.start, chunk.count(result), strip * WIDTH, dg, backend)
+        masked.store_transposed(of_head, chunk.start, chunk.rows_in(result), strip * WIDTH, dg, backend)
 
 
 def _consume(

@@ -188,6 +188,7 @@ def _advance(scan: Scan, job: Job, results: ScanResults, buffers: _Buffers, stat
             values = jnp.where(per_column(packing.at[ChunkMask.REAL]) > 0, values, jnp.zeros_like(values))
         stepped = scan.step(solved, values, state, rounded)
         if results.tiles is not None:
+            assert stepped.tile is not None
             tile = stepped.tile
             if job.sequence is not None:
                 tile = with_padding_filled(tile, packing, is_gradient=scan.reverse)

@@ -61,7 +61,7 @@ class Parts(NamedTuple):
         value_blocks = shape.value_dim // WIDTH
 
         def role(job: Job, advance: Advance, _: None, outputs: tuple[ScanResults, tuple[Ref, Ref]]) -> None:
-            _, (matrices, offsets) = outputs
+            matrices, offsets = outputs[1]
             of_matrix = job.value_block(lax.axis_index("warpgroup")) - value_blocks
             row, column = idioms.indices(key_dim)
             state = advance(jnp.where(row + of_matrix * WIDTH == column, 1.0, 0.0))

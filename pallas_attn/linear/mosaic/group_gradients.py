@@ -46,7 +46,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.chunked.mosaic.decay import ChunkMask, packing_of, zero_padding
 from pallas_attn.chunked.mosaic.pipeline import DEPTHS
-from pallas_attn.chunked.packing import CHUNK
+from pallas_attn.chunked.packing import CHUNK, Documents
 from pallas_attn.core.arrays import unravel
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_tile, load_vector, per_column, per_row, spread, transposed
@@ -291,6 +291,7 @@ def launch_gradients(
     """It takes the arguments of the scan for dq, whose queries are dO, keys v, values k and primal q."""
     assert given.chunk_states is not None and given.d_states is not None
     for_tma = functools.partial(tma.operand, backend=scan.backend)
+    assert isinstance(layout, Documents)
     q, k, v, d_out = map(for_tma, (given.primal, given.values, given.keys, given.queries))
     inputs = _KernelInputs(
         _Shared(q, k, packing_of(layout)), _Stage(d_out, v, given.chunk_states.kv, given.d_states.kv, factors)

@@ -8,12 +8,11 @@ from pallas_attn.linear import passes
 from pallas_attn.linear.algebra import Inputs, Options, State
 from pallas_attn.linear.mosaic import gradients, group_gradients, normalize, pipeline
 from pallas_attn.linear.mosaic import scan as plain_scan
-from pallas_attn.linear.scan import Scan, ScanInputs, ScanKernel, ScanOutputs, Tiling
+from pallas_attn.linear.scan import Layout, Scan, ScanInputs, ScanKernel, ScanOutputs, Tiling
 
 
-def _launch(
-    scan: Scan, arrays: ScanInputs, factors: jax.Array, documents: Documents, wanted: ScanOutputs
-) -> ScanOutputs:
+def _launch(scan: Scan, arrays: ScanInputs, factors: jax.Array, documents: Layout, wanted: ScanOutputs) -> ScanOutputs:
+    assert isinstance(documents, Documents)  # this module offers no `run_ragged`
     if arrays.chunk_states is not None:
         return group_gradients.launch_gradients(scan, arrays, factors, documents, wanted)
     if arrays.d_states is not None:

@@ -182,7 +182,9 @@ class Chunk:
         A whole chunk is masked too. Triton would otherwise move the map behind the load of a product's right operand,
         which on mma.sync every warp repeats.
         """
-        return jnp.where(tile_mask(both(self.real, self._inside), columns.inside), self.elu_plus_one(tile), 0.0)
+        is_inside = tile_mask(both(self.real, self._inside), columns.inside)
+        assert is_inside is not None
+        return jnp.where(is_inside, self.elu_plus_one(tile), 0.0)
 
     def factor(self, which: Factor, head: Head, token: int | slice = slice(None)) -> jax.Array:
         factors = self.per_token.factors

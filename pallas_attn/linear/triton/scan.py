@@ -25,7 +25,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, Status, chunks_of, unused_output
-from pallas_attn.core.arrays import ceil_div, keep, power_of_two
+from pallas_attn.core.arrays import ceil_div, power_of_two
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.gpu.triton.idioms import has_wgmma
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
@@ -190,8 +190,8 @@ def _load_initial(program: _Program) -> _Carry:
 def _store_final(program: _Program, outputs: ScanOutputs, carry: _Carry) -> None:
     keys, columns = program.key_columns, program.columns
     has_state = None
-    if program.runs is not None:
-        carry = jax.tree.map(lambda x: jnp.where(program.runs, x, program.unused_result), carry)
+    if (runs := program.runs) is not None:
+        carry = jax.tree.map(lambda x: jnp.where(runs, x, program.unused_result), carry)
         is_tail = program.span == program.spans.status.shape[1] - 1
         has_state = ~is_tail if program.spans.slots is None else program.runs
     if (final := outputs.state) is not None:
@@ -327,6 +327,7 @@ def _add_head(program: _Program, chunk: Chunk, outputs: ScanOutputs, queries: Re
     if scan.normalizer is Normalizer.FORWARD:
         k_sum = algebra.update_k_sum(weights, state_keys, k_sum)
     elif scan.normalizer is Normalizer.FOR_DV:
+        assert weights.key is not None and delta is not None
         k_sum = algebra.update_k_sum(weights._replace(key=weights.key * -delta), keys, k_sum)
     elif scan.normalizer is Normalizer.FOR_DQ_DK:
         # This row cancels against the state, so it must sum the same rounded values as the state does.
@@ -376,7 +377,7 @@ def _step(program: _Program, outputs: ScanOutputs, step: jax.Array, carry: _Carr
 
 
 def _kernel(program: _Program, outputs: ScanOutputs) -> None:
-    steps = program.steps if program.runs is None else keep(program.runs, program.steps, 0)
+    steps = program.steps if program.runs is None else jnp.where(program.runs, program.steps, 0)
 
     def advance(step: jax.Array, carry: _Carry) -> _Carry:
         return _step(program, outputs, steps - 1 - step if program.scan.reverse else step, carry)

@@ -262,8 +262,9 @@ def attend(work: Work, initial: SoftmaxState | None, options: Options) -> Forwar
     stagings = _staging_choices(tiled.work.q, results, consumers, is_persistent=scheduler is not None)
     if is_wide or work.is_ragged:
         stagings = [Staging()]
-    sizes = {"consumers": consumers, "readers": readers, "cluster": cluster}
-    choices_for = functools.partial(pipeline.buffer_choices, tiled, columns, **sizes)
+    choices_for = functools.partial(
+        pipeline.buffer_choices, tiled, columns, consumers=consumers, readers=readers, cluster=cluster
+    )
     choices = choices_for(stagings=stagings)
     if work.saves_remainder:  # a buffer for the remainder saves more time than deeper rings do
         choices = itertools.chain(choices_for(stagings=stagings[:1]), choices)

@@ -94,7 +94,7 @@ def _sum_dq(program: Program, _: None, results: QueryGradients) -> None:
 
     start = program.zeros(results.dq), pivot.initial_state(jnp.zeros(config.resident, jnp.float32), logits)
     dq, pivots = program.over_tiles(step, start)
-    factor, _ = logits.gradient_factors(loss_scale)
+    factor = logits.gradient_factors(loss_scale)[0]
     dq, pivots = dq * factor, pivot.unscaled(pivots, logits, loss_scale)
     if results.pivots is not None:
         for ref, vector in zip(jax.tree.leaves(results.pivots), jax.tree.leaves(pivots), strict=True):

@@ -103,7 +103,7 @@ def _merge_kernel(logits: Logits, at_once: int, splits: SplitResults, results: t
     @pl.when(coords.is_wanted)
     def _() -> None:
         start = jnp.zeros(strip, jnp.float32), splits.initial_state(coords, logits)
-        out, state = lax.fori_loop(0, ceil_div(coords.splits, at_once), add, start)
+        out, state = lax.fori_loop(0, (coords.splits + at_once - 1) // at_once, add, start)
         out = (out * reciprocal(state.row_sum)).astype(out_ref.dtype)
         idioms.store(out_ref.at[coords.row, coords.query, coords.head, values], out, mask=is_value)
 
