@@ -1,6 +1,7 @@
 """Turns the benchmark's results into a table and charts."""
 
 import pathlib
+import textwrap
 from typing import Any
 
 TITLES = {"forward": "forward", "training": "forward + backward"}
@@ -34,24 +35,28 @@ def only(results: dict[str, Any], initials: str) -> dict[str, Any]:
 
 def chart(results: dict[str, Any]) -> Any:
     """A Matplotlib figure of each contender's speed, as a share of the fastest one's on that case."""
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
     names = _contenders(results)
     contested = {label: case for label, case in results["cases"].items() if len(case["contenders"]) > 1}
     cases = contested or results["cases"]  # a lone bar always has a share of 1
-    figure = Figure(figsize=(max(8, 0.75 * len(cases)), 6), layout="constrained")
-    for axes, (which, title) in zip(figure.subplots(2), TITLES.items(), strict=True):
+    most = max(len(case["contenders"]) for case in cases.values())
+    figure = Figure(figsize=(12, 1.5 + len(cases) * (0.2 + 0.1 * most)), layout="constrained")
+    for axes, (which, title) in zip(figure.subplots(1, 2, sharey=True), TITLES.items(), strict=True):
         for place, case in enumerate(cases.values()):
             times = {name: figures[which]["time"] for name, figures in case["contenders"].items() if which in figures}
             for slot, (name, time) in enumerate(times.items()):
-                x, colour = place + 0.18 * (slot - (len(times) - 1) / 2), f"C{names.index(name)}"
-                bar = axes.bar(x, min(times.values()) / time, 0.17, color=colour, label=name)
-                axes.bar_label(bar, [f"{time:.0f}"], fontsize=7, rotation=90, padding=2)
-        axes.set_xticks(range(len(cases)), list(cases))
-        axes.set(title=title, ylabel="speed relative to the fastest", xlim=(-0.6, len(cases) - 0.4), ylim=(0, 1.25))
+                y, colour = place + 0.85 / most * (slot - (len(times) - 1) / 2), colormaps["tab20"](names.index(name))
+                bar = axes.barh(y, min(times.values()) / time, 0.85 / most, color=colour, label=name)
+                axes.bar_label(bar, [f"{time:.0f}"], fontsize=7, padding=2)
+        axes.set_yticks(
+            range(len(cases)), [textwrap.fill(f"{label}: {case['shape']}", 45) for label, case in cases.items()]
+        )
+        axes.set(title=title, xlabel="speed relative to the fastest", ylim=(len(cases) - 0.4, -0.6), xlim=(0, 1.15))
     handles = dict(zip(*figure.axes[0].get_legend_handles_labels()[::-1], strict=True))
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=len(handles))
-    figure.suptitle(f"{results['card']}: higher is faster; labels are microseconds")
+    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=min(len(handles), 7))
+    figure.suptitle(f"{results['card']}: longer is faster; labels are microseconds")
     return figure
 
 

@@ -37,8 +37,8 @@ def test_each_can_stand_for_a_window_with_and_without_a_cache(window):
 
 def test_the_sown_logit_is_each_heads_largest():
     x, layer = tokens(2, 12), layer_of("windowed", window=None, rope_base=None, rope_dim=None, sow_max_logit=True)
-    layer(x)
-    (got,) = nnx.pop(layer, nnx.Intermediate)["max_logit"].get_value()
+    _, sown = nnx.capture(layer, nnx.Intermediate)(x)
+    (got,) = sown["max_logit"].get_value()
     q, k = (np.einsum("btf,fhd->bthd", x, part.kernel[...]) for part in (layer.query, layer.key))
     logits = np.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5
     pa.testing.assert_close(got, np.where(PLACE[None] <= PLACE[:, None], logits, -np.inf).max((2, 3)))
