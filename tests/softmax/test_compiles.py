@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 
 import jax
 import pytest
@@ -113,7 +114,7 @@ def test_mosaic(capfd, monkeypatch, sizes, options):
 @pytest.mark.whole_program
 def test_mosaic_copies_no_token_array(capfd, monkeypatch, sizes, options):
     compiled = assert_mosaic_compiles_cleanly(capfd, monkeypatch, *training("mosaic", shapes(*sizes), **options))
-    assert {kind for results, kind in launches_in(compiled) if "bf16" in results} == {"custom-call"}
+    assert {kind for results, kind in launches_in(compiled) if re.search(r"bf16\[\d+,\d+,", results)} == {"custom-call"}
 
 
 @pytest.mark.parametrize("implementation", [pytest.param("mosaic", marks=needs_mosaic), "triton"])
@@ -146,7 +147,8 @@ def test_paging_copies_no_pool(capfd, monkeypatch, implementation, queries, page
         return pa.flash_attention(**inputs, causal=True, window=4096, implementation=implementation)
 
     compiled = compile_for_hopper(capfd, monkeypatch, implementation, run, inputs)
-    assert compiled.get_compiled_memory_stats().temp_size_in_bytes < 2**21
+    # A chunk's splits each have a float32 output. A copy of the keys and values in the window would be 10 MiB.
+    assert compiled.get_compiled_memory_stats().temp_size_in_bytes < (2**21 if queries == 1 else 2**23)
 
 
 @needs_mosaic

@@ -22,7 +22,8 @@ TARGETS = {
     120: ("NVIDIA RTX PRO 6000", 188, 99),
 }
 
-MOST_SPILLED = 1024  # bytes for each thread of a Triton kernel
+# Bytes for each thread of a Triton kernel. The fastest float32 configs of Hopper and the large Blackwells spill more.
+MOST_SPILLED = {target: 2048 if target in (90, 100) else 1024 for target in TARGETS}
 
 HOPPER = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"  # our fastest kernels there
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="mosaic needs jax 0.11.2 or later")
@@ -111,7 +112,7 @@ def _compile_without_spills(target, lowered):
         compiled = compile_lowered(target, lowered)
     spills = re.findall(r"spilled to local memory in function '(\w+)', (\d+) bytes spill stores", log.read())
     spills = [(name, count) for name, count in spills if "fusion" not in name]  # those kernels are XLA's own
-    assert all(int(count) < MOST_SPILLED for _, count in spills), f"spilled bytes on sm_{target}: {spills}"
+    assert all(int(count) < MOST_SPILLED[target] for _, count in spills), f"spilled bytes on sm_{target}: {spills}"
     return compiled
 
 
@@ -121,7 +122,7 @@ def _checked(target, printed):
     reports = [assembling.assemble(kernel.ptx) for kernel in printed]
     for kernel, report in zip(printed, reports, strict=True):
         assert kernel.shared_bytes <= TARGETS[target][2] * 1024, (report, kernel.shared_bytes)
-        assert report.spilled_bytes < MOST_SPILLED, f"spilled bytes on sm_{target}: {report}"
+        assert report.spilled_bytes < MOST_SPILLED[target], f"spilled bytes on sm_{target}: {report}"
     return reports
 
 

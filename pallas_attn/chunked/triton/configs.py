@@ -36,6 +36,7 @@ class Config:
     key_dim: int
     value_dim: int
     has_channel_gate: bool
+    has_beta: bool  # False for GLA
     l2norm: bool
     # Rows times heads, on one device. None for a ragged batch, whose sequences already run in parallel.
     sequences: int | None
@@ -52,7 +53,8 @@ class Config:
     def part_chunks(self) -> int:
         """The length of the parts that `split.py` cuts a row into. It is the whole row where that is the fastest."""
         chunks = ceil_div(self.time, self.chunk)
-        if self.sequences is None:
+        # In float32, the matrices of a wide head's parts would not fit the registers.
+        if self.sequences is None or (self.key_dim > 128 and not self.is_16_bit):
             return chunks
         room = self.backend.device.cores // (self.sequences * ceil_div(self.value_dim, _widest_columns(self)))
 
@@ -97,7 +99,9 @@ def solve(config: Config) -> Tiles:
         return Tiles(0, min(64 if has_wgmma(config.backend) and config.is_16_bit else 32, key_dim), TritonConfig(4))
     if not config.is_16_bit:
         return Tiles(0, min(32, key_dim), TritonConfig(4))
-    return Tiles(0, min(128, key_dim), TritonConfig(4 if has_wgmma(config.backend) or key_dim > 128 else 2))
+    if has_wgmma(config.backend) or key_dim > 128:
+        return Tiles(0, min(128, key_dim), TritonConfig(4))
+    return Tiles(0, min(64, key_dim), TritonConfig(2))
 
 
 def _widest_columns(config: Config) -> int:
@@ -127,7 +131,7 @@ def scan(config: Config) -> Tiles:
     if config.key_dim > 128:  # with 16 columns, a warp could not hold both the state and the operands
         return Tiles(columns, 128, TritonConfig(8, 2)) if has_room else Tiles(min(columns, 32), 64, TritonConfig(4))
     if config.has_channel_gate:
-        return Tiles(columns, 64, TritonConfig(warps, 2 if has_room or columns < 128 else 1))
+        return Tiles(columns, 64, TritonConfig(warps, 2 if config.has_beta and (has_room or columns < 128) else 1))
     return Tiles(columns, max(columns, 64), TritonConfig(warps, 3 if has_room else 2))
 
 
@@ -136,7 +140,9 @@ def chain(config: Config) -> Tiles:
 
 
 def pairs(config: Config) -> Tiles:
-    widest = 32 if not config.is_16_bit else 128 if has_wgmma(config.backend) else 64
+    widest = 32
+    if config.is_16_bit:
+        widest = 128 if has_wgmma(config.backend) else 64 if config.key_dim <= 128 else 32
     stages = 2 if widest == 128 and config.key_dim <= 128 else 1
     return Tiles(_width(config.value_dim, widest), min(widest, power_of_two(config.key_dim)), TritonConfig(4, stages))
 

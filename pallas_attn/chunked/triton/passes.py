@@ -93,6 +93,7 @@ def _prepare(inputs: GatedInputs, call: _Call, options: CommonOptions, is_traini
         key_dim,
         value_dim=inputs.v.shape[3],
         has_channel_gate=has_channel_gate(inputs.g),
+        has_beta=inputs.beta is not None,
         l2norm=call.plan.l2norm,
         sequences=None if isinstance(call.packing, RaggedBatch) else call.plan.sequences,
     )

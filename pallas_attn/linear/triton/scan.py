@@ -64,7 +64,7 @@ def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     tokens = arrays.queries_or_keys
     width = power_of_two(tokens.shape[3])
     value_dim = power_of_two((arrays.state if arrays.values is None else arrays.values).shape[-1])
-    on_wgmma = has_wgmma(scan.backend)
+    on_wgmma = has_wgmma(scan.backend) and value_dim >= 64  # fewer columns take mma.sync there too
     if scan.is_decoding:  # many small programs keep more of the state's loads in flight
         chunk, columns, warps, stages = DECODING, 32, 2, 1
     elif matmul(scan, tokens.dtype).dtype == jnp.float32:
