@@ -31,9 +31,10 @@ def test_the_parts_give_the_whole(implementation, gate):
 
 @over("triton")
 def test_a_huge_state_outlasts_gates_that_forget(implementation):
+    """A lost state would give an error of 1. The limit follows the state's peak, as docs/numerics.md says."""
     inputs = problem(330, key_dim=16, value_dim=16, states=())
     inputs["g"][:] = -0.25
     inputs["initial_state"] *= 1e30
     got, want = (on(name, pa.gated_delta_rule)(**inputs) for name in (implementation, "reference"))
     for tokens in np.s_[128:136], np.s_[256:264]:
-        pa.testing.assert_close(got[:, tokens], want[:, tokens])
+        pa.testing.assert_close(got[:, tokens], want[:, tokens], limit=3e-2)
