@@ -188,26 +188,30 @@ def _other_cards(results: Results) -> str:
 
 
 def _whole_model(model: Results) -> str:
-    """From the file of `benchmarks.whole_model`, in milliseconds."""
-    timed = {"a decoded token": model["inference"]["token"], "a prefill of 4096": model["inference"]["prefill"]}
-    timed |= {
-        "a training step on 4 × 4096 packed tokens": model["training"],
-        "the same on `xla`": model["training on xla"],
+    """From the file of `benchmarks.whole_model`, which may hold only some of its parts."""
+    inference = model.get("inference", {})
+    parts = {
+        "a decoded token": inference.get("token"),
+        "a prefill of 4096": inference.get("prefill"),
+        "a training step on 4 × 4096 packed tokens": model.get("training"),
+        "the same on `xla`": model.get("training on xla"),
     }
     rows = [
         [title, *(f"{figures[key] / 1e3:.4g}" for key in ("time", "wall")), f"{figures['launches']:.0f}"]
-        for title, figures in timed.items()
+        for title, figures in parts.items()
+        if figures
     ]
-    first, second = (model["first token"][run] for run in ("first", "second"))
-    wait = f"The first token is printed after {first:.0f} s on a first run, and after {second:.0f} s on a second."
-    return f"{_markdown(['of', 'kernels, ms', 'wall clock, ms', 'launches'], rows)}\n\n{wait}"
+    text = f"These are from an {' and an '.join(sorted({part['card'] for part in model.values()}))}."
+    if wait := model.get("first token"):
+        text += f" The first token takes {wait['first']:.0f} s on a first run, and {wait['second']:.0f} s on a second."
+    return f"{_markdown(['of', 'kernels, ms', 'wall clock, ms', 'launches'], rows)}\n\n{text}"
 
 
 def _training_ratio(model: Results) -> str:
-    ratio = model["training on xla"]["time"] / model["training"]["time"]
-    return (
-        f"A whole model in the shape of Qwen3.5-2B trains {ratio:.1f} times as fast on these kernels as on plain XLA."
-    )
+    if not {"training", "training on xla"} <= model.keys():
+        return ""
+    ratio, card = model["training on xla"]["time"] / model["training"]["time"], model["training"]["card"]
+    return f"A whole model like Qwen3.5-2B trains {ratio:.1f} times as fast on these kernels as on `xla`, on an {card}."
 
 
 def _has_long_gaps(figures: Figures) -> bool:
@@ -241,19 +245,21 @@ def _kernels(results: Results) -> str:
 
 
 def _run(results: Results) -> str:
-    """Names the card and the versions, the figures that are of an earlier day than the last, and the failures."""
+    """Names the card and the versions, the figures of an earlier day or of older code, and the failures."""
     runs = [(label, name, case) for label, case in results["cases"].items() for name in case["contenders"]]
     taken = {(label, name): case["taken"][name] for label, name, case in runs}
-    last_day = max(one["run"][:10] for one in taken.values())
+    last = max(taken.values(), key=lambda one: (one["source"].startswith("pallas-attn"), one["run"]))
+    last_day = last["run"][:10]
     earlier = collections.defaultdict(list)
     for (label, name), one in taken.items():
-        if one["run"][:10] < last_day:
+        is_older_code = one["source"].startswith("pallas-attn") and one["source"] != last["source"]
+        if is_older_code or one["run"][:10] < last_day:
             earlier[f"{one['source']}, on {one['run'][:10]}"].append(label if "@" not in name else f"{label} ({name})")
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     lines = [f"All figures are from an {results['card']} on {last_day}, with {versions}."]
     if earlier:
         lines.append("These are from an earlier run on that kind of card:\n")
-        lines += [f"- {source}: {', '.join(labels)}" for source, labels in earlier.items()]
+        lines += [f"- {source}: {', '.join(dict.fromkeys(labels))}" for source, labels in earlier.items()]
     if failed := [f"{PEER_NAMES.get(name, name)} on {label}" for label, name, case in runs if name not in _timed(case)]:
         lines.append(f"\nThese failed, and have no time: {', '.join(failed)}.")
     return "\n".join(lines)

@@ -34,6 +34,7 @@ _TEMPLATES = {
     "transpose": "tl.permute({0}, {permutation})",
     "convert_element_type": "{0}",
     "stop_gradient": "{0}",
+    "optimization_barrier": "{0}",
 }
 _PRECISIONS = {
     lax.Precision.DEFAULT: "tf32",
