@@ -50,7 +50,8 @@ def _product(x, y, contracted=((1,), (0,)), precision="highest"):
 
 _BINARY = "add", "sub", "mul", "div", "rem", "max", "min"
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
-_UNARY = "exp", "exp2", "expm1", "tanh", "logistic", "floor", "ceil", "neg", "abs", "square", "stop_gradient"
+_UNARY = "exp", "exp2", "expm1", "tanh", "logistic", "floor", "ceil", "neg", "abs", "square"
+_UNARY += "stop_gradient", "optimization_barrier"
 _OF_POSITIVES = "log", "log1p", "sqrt", "rsqrt", "sin", "cos"
 _SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
 
