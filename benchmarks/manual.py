@@ -60,7 +60,8 @@ PEER_NAMES = {
 }
 _SECTIONS = {"delta rule": "GKR", "linear attention": "L", "softmax": "SD", "layers": "CN"}  # by their labels' initials
 _MMA_PEERS = "fla@80", "fa2"  # those that run on mma.sync
-_PROFILED = "G2", "K1", "L2", "L7", "S4"
+_ON_H200 = " (H200)"
+_PROFILED = "G2", "K1", "L2", "L7", "S4", f"S4{_ON_H200}"
 _NOISE = 0.05  # a smaller loss is within the spread from run to run
 _LONG_GAPS = 1.2  # the wall clock over the kernels' time, from which it is shown
 
@@ -109,9 +110,18 @@ def _bars(case: Case) -> dict[str, Bar]:
     return {which: Bar(factor, f"{factor:.2f} × {peer}") for which, (factor, peer) in speed_ups(case).items()}
 
 
-def _headlines(results: Results) -> dict[str, dict[str, Bar]]:
+def headline_cases(results: Results) -> dict[str, Case]:
+    """The README's cases by their titles, each from the H100 if it was timed beside a peer there."""
     contested = {label: case for label, case in _cases(results).items() if _peers(case)}
-    return {title: _bars(contested[label]) for label, title in HEADLINES.items() if label in contested}
+    found = {}
+    for label, title in HEADLINES.items():
+        for card in [card for card in ("", _ON_H200) if label + card in contested][:1]:
+            found[title + card] = contested[label + card]
+    return found
+
+
+def _headlines(results: Results) -> dict[str, dict[str, Bar]]:
+    return {title: _bars(case) for title, case in headline_cases(results).items()}
 
 
 def headline_chart(results: Results) -> "Figure":
@@ -134,7 +144,7 @@ def headline_chart(results: Results) -> "Figure":
         panel.tick_params(axis="y", length=0)
     panels[0].set_yticks(range(len(rows)), list(rows))
     panels[0].set_ylim(len(rows) - 0.4, -0.6)
-    figure.suptitle(f"Speed-up over the fastest peer timed, on one {results['card']}")
+    figure.suptitle(f"Speed-up over the fastest peer timed, on one {results['card']} unless marked")
     return figure
 
 
@@ -177,7 +187,7 @@ def _named_implementations(results: Results) -> str:
 
 def _other_cards(results: Results) -> str:
     names, rows = ("triton@80", "triton@89"), []
-    for label, case in _cases(results).items():
+    for label, case in results["cases"].items():
         timed = _timed(case)
         if any(name in timed for name in names):
             peers = (
@@ -256,9 +266,9 @@ def _run(results: Results) -> str:
         if is_older_code or one["run"][:10] < last_day:
             earlier[f"{one['source']}, on {one['run'][:10]}"].append(label if "@" not in name else f"{label} ({name})")
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    lines = [f"All figures are from an {results['card']} on {last_day}, with {versions}."]
+    lines = [f"Figures are from one {results['card']}, or an H200 where marked, with {versions}."]
     if earlier:
-        lines.append("These are from an earlier run on that kind of card:\n")
+        lines.append("These were recorded before the present kernels, or on an earlier day:\n")
         lines += [f"- {source}: {', '.join(dict.fromkeys(labels))}" for source, labels in earlier.items()]
     if failed := [f"{PEER_NAMES.get(name, name)} on {label}" for label, name, case in runs if name not in _timed(case)]:
         lines.append(f"\nThese failed, and have no time: {', '.join(failed)}.")
@@ -272,8 +282,9 @@ def _chart_with_its_text(results: Results) -> str:
 
 
 def recorded() -> tuple[Results, Results]:
-    """The results of the cases, and of the whole model."""
-    cases, model = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("latest", "model"))
+    """The results of the cases, and of the whole model. The cases from an H200 have that card in their labels."""
+    cases, others, model = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("latest", "h200", "model"))
+    cases["cases"] |= {f"{label}{_ON_H200}": case for label, case in others["cases"].items()}
     return cases, model
 
 

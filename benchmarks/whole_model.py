@@ -48,8 +48,6 @@ CONFIG: dict[str, Any] = {
 }
 TOKENS = 4096  # of the prompt, and of each row in training
 ROWS = 4
-# Every product of a training step goes to cuBLAS. XLA's autotuner would hold the GPU for minutes.
-_CUBLAS: jax.stages.CompilerOptions = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 Figures = dict[str, Any]
 
 
@@ -118,7 +116,8 @@ def training(folder: pathlib.Path, implementation: str | None) -> Figures:
     optimizer = finetune.adamw(model, 2e-5, 100, 0.01)
     shapes = jax.eval_shape(lambda model: (model, optimizer.init(model), batch), model)
     initial_state = jax.jit(optimizer.init).lower(shapes[0]).compile()
-    update = jax.jit(functools.partial(finetune.step, optimizer), donate_argnums=(0, 1)).lower(*shapes).compile(_CUBLAS)
+    with turns.sharing_the_gpu():
+        update = jax.jit(functools.partial(finetune.step, optimizer), donate_argnums=(0, 1)).lower(*shapes).compile()
 
     with turns.alone_on_the_gpu():
         model, batch = jax.device_put((model, batch), jax.devices()[0])

@@ -35,18 +35,6 @@ def times(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> ja
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=dtype)
 
 
-@jax.custom_vjp
-def times_in_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`times` with a float32 result. Its gradient is still taken in x's dtype, where JAX's own would be float32."""
-    return times(x, weight, jnp.float32)
-
-
-times_in_float32.defvjp(
-    lambda x, weight: (times_in_float32(x, weight), (x, weight)),
-    lambda inputs, cotangent: jax.vjp(times, *inputs)[1](cotangent.astype(inputs[0].dtype)),
-)
-
-
 def gated(activation: str, gate_and_up: jax.Array) -> jax.Array:
     gate, up = jnp.split(gate_and_up, 2, -1)
     return ACTIVATIONS[activation](gate) * up
