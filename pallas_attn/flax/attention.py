@@ -225,7 +225,7 @@ class Attention(Layer[Any]):
         `dtype` is that of the keys and values, and of the attention to them. None is `dtype`, or else `param_dtype`.
         With float8_e4m3fn the attention has 16 bits, and a key or value past ±448 is stored as NaN.
         """
-        self._check_causal()
+        key_cache.check_causal(self.causal)
         batch = checks.count("batch", batch)
         capacity = checks.count("capacity", capacity)
         return key_cache.empty(batch, capacity, self._key_heads().local, self.head_dim, self._cache_dtype(dtype))
@@ -238,7 +238,7 @@ class Attention(Layer[Any]):
         The table starts as -1. Name a row's pages before its tokens reach them, with `cache._replace(page_table=...)`:
         a row that writes where it has no page returns NaN until it is reset.
         """
-        self._check_causal()
+        key_cache.check_causal(self.causal)
         page_size = checks.count("page_size", page_size)
         return key_cache.empty_paged(
             batch=checks.count("batch", batch),
@@ -250,10 +250,6 @@ class Attention(Layer[Any]):
             dtype=self._cache_dtype(dtype),
         )
 
-    def _check_causal(self) -> None:
-        if not self.causal:
-            raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
-
     def cache_specs(
         self,
         batch_axis: MeshAxes | str | None = None,
@@ -263,8 +259,7 @@ class Attention(Layer[Any]):
         paged: bool = False,
     ) -> Any:
         """An `AttentionCache` of `PartitionSpec`s, or a `PagedAttentionCache` of them, which splits only its heads."""
-        if checks.flag("paged", paged) and batch_axis is not None:
-            raise ValueError(f"A paged cache's rows share its pages, so batch_axis must be None, got {batch_axis!r}")
+        key_cache.check_batch_axis(batch_axis, paged=paged)
         return self._specs_of(PagedAttentionCache if paged else AttentionCache, batch_axis, head_axis, mesh)
 
     @overload

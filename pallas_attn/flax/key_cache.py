@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_attn.core import checks
+
 
 class AttentionCache(NamedTuple):
     """The keys and values of each row's latest document."""
@@ -92,6 +94,16 @@ def empty_paged(
         length=jnp.zeros(batch, jnp.int32),
         last_id=jnp.zeros(batch, jnp.int32),
     )
+
+
+def check_causal(causal: bool) -> None:
+    if not causal:
+        raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
+
+
+def check_batch_axis(batch_axis: object, *, paged: bool) -> None:
+    if checks.flag("paged", paged) and batch_axis is not None:
+        raise ValueError(f"A paged cache's rows share its pages, so batch_axis must be None, got {batch_axis!r}")
 
 
 def keeps_tokens(cache: object) -> TypeGuard[TokenCache]:

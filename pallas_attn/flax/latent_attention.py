@@ -163,8 +163,7 @@ class LatentAttention(Layer[Any]):
         )
 
     def _no_latents(self, rows: int, tokens: int, dtype: DTypeLike | None) -> jax.Array:
-        if not self.causal:
-            raise ValueError("A cache needs causal=True: without it, later tokens change the earlier ones' outputs")
+        key_cache.check_causal(self.causal)
         return jnp.zeros((rows, tokens, self.kv_rank + self.rope_dim), self._cache_dtype(dtype))
 
     def cache_specs(
@@ -176,8 +175,7 @@ class LatentAttention(Layer[Any]):
         paged: bool = False,
     ) -> Any:
         """A `LatentCache` of `PartitionSpec`s, or a `PagedLatentCache`. All devices of `head_axis` hold all latents."""
-        if checks.flag("paged", paged) and batch_axis is not None:
-            raise ValueError(f"A paged cache's rows share its pages, so batch_axis must be None, got {batch_axis!r}")
+        key_cache.check_batch_axis(batch_axis, paged=paged)
         return self._specs_of(PagedLatentCache if paged else LatentCache, batch_axis, head_axis, mesh)
 
     @overload

@@ -6,8 +6,6 @@ masked: it loads as 0, and is not stored.
 """
 
 import dataclasses
-import functools
-import operator
 from typing import NamedTuple
 
 import jax
@@ -24,11 +22,6 @@ from pallas_attn.gpu.triton import idioms
 # Masked tiles
 
 
-def _both(*masks: jax.Array | None) -> jax.Array | None:
-    given = [mask for mask in masks if mask is not None]
-    return functools.reduce(operator.and_, given) if given else None
-
-
 def _within(entries: pl.Slice, size: int) -> jax.Array | None:
     """None if they always lie within the axis. A traced start is a multiple of the slice's size."""
     fits = entries.start + entries.size <= size if isinstance(entries.start, int) else size % entries.size == 0
@@ -38,7 +31,7 @@ def _within(entries: pl.Slice, size: int) -> jax.Array | None:
 def _tile_mask(masks: list[jax.Array | None], where: jax.Array | None, shape: tuple[int, ...]) -> jax.Array | None:
     """From a mask for each axis of a vector or a matrix, and a scalar one."""
     spread = [None if mask is None else lax.broadcast_in_dim(mask, shape, [axis]) for axis, mask in enumerate(masks)]
-    return _both(*spread, None if where is None else jnp.broadcast_to(where, shape))
+    return idioms.both(*spread, None if where is None else jnp.broadcast_to(where, shape))
 
 
 def _in_int32(at: Index | pl.Slice) -> jax.Array | pl.Slice:
@@ -151,7 +144,7 @@ class Chunk:
         is_token = None if layout.real is None else idioms.load_rows(layout.real.at[row, self.tokens], self.inside) != 0
         self._has_padding = is_token is not None or runs is not None
         # False at padding, past the sequence's end, and all through a sequence that does not run.
-        self.real = _both(self.inside if is_token is None else is_token, runs)
+        self.real = idioms.both(self.inside if is_token is None else is_token, runs)
 
     def _view(
         self, ref: Ref, head: Index, columns: pl.Slice | None, rows: jax.Array | None, where: jax.Array | None = None

@@ -1,5 +1,8 @@
 """Idioms of our Triton kernels: masked loads and stores, and what differs between GPUs."""
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -27,6 +30,12 @@ def has_large_shared_memory(backend: Backend) -> bool:
 def has_wgmma(backend: Backend) -> bool:
     """Whether the tensor cores read operands from shared memory, as on Hopper and the large Blackwells."""
     return 90 <= backend.device.capability < 120
+
+
+def both(*masks: jax.Array | None) -> jax.Array | None:
+    """Where all the masks hold. None is a mask that holds everywhere."""
+    given = [mask for mask in masks if mask is not None]
+    return functools.reduce(operator.and_, given) if given else None
 
 
 def flushed_exp2(x: jax.Array) -> jax.Array:

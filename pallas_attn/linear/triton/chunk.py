@@ -19,6 +19,7 @@ from pallas_attn.core.arrays import LOG2_E, indices, keep, power_of_two
 from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul, unless_too_deep
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.gpu.triton import idioms
+from pallas_attn.gpu.triton.idioms import both
 from pallas_attn.gpu.triton.launch import TritonConfig
 from pallas_attn.linear.algebra import HI_LO, Weights
 from pallas_attn.linear.scan import Factor, Layout, Scan, begin_of, has_factor
@@ -85,11 +86,6 @@ class Columns(NamedTuple):
     @property
     def inside(self) -> jax.Array | None:
         return None if self.dim % self.size == 0 else self.start + lax.iota(jnp.int32, self.size) < self.dim
-
-
-def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
-    """The conjunction of two masks, of which None is all true."""
-    return second if first is None else first if second is None else first & second
 
 
 def tile_mask(rows: jax.Array | None, columns: jax.Array | None) -> jax.Array | None:

@@ -27,7 +27,7 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, Status, chunks_of, unused_output
 from pallas_attn.core.arrays import ceil_div, power_of_two
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.gpu.triton.idioms import has_wgmma
+from pallas_attn.gpu.triton.idioms import both, has_wgmma
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.linear import algebra
 from pallas_attn.linear.algebra import DECODING, HI_LO, MIN_SCORE_DESCALE, Weights, float16_descale
@@ -50,7 +50,6 @@ from pallas_attn.linear.triton.chunk import (
     PerToken,
     Place,
     accumulate,
-    both,
     load,
     matmul,
     store,
