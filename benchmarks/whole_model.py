@@ -87,19 +87,37 @@ def _timed(call: Callable[[], object], calls: int = 10) -> Figures:
     return timing.measure(call_and_wait, timing.profile_jax, calls=calls)
 
 
+def _profile_from_idle(work: Callable[[], object]) -> list[tuple[str, float]]:
+    """The profile holds all the calls that `work` queues, and none that was queued before."""
+
+    def work_and_wait() -> None:
+        work()
+        jax.block_until_ready(jax.live_arrays())
+
+    jax.block_until_ready(jax.live_arrays())
+    return timing.profile_jax(work_and_wait)
+
+
 def inference(folder: pathlib.Path) -> dict[str, Figures]:
     """A token's wall clock includes reading it on the host, as the example does."""
     with turns.sharing_the_gpu():
         model = LanguageModel(Files(str(folder)), jnp.bfloat16)
         prompts = [np.random.default_rng(0).integers(CONFIG["vocab_size"], size=TOKENS).tolist()]
-        steps = decoding.steps(model, prompts, 1000, chunk=decoding.GPU_CHUNK)
+        steps = decoding.steps(model, prompts, 1000, chunk=decoding.GPU_CHUNK, at_once=decoding.GPU_AT_ONCE)
         first = next(steps)
         # The first decoded token must have the logits that a longer prefill gives.
         longer = next(decoding.steps(model, [prompts[0] + [first.tokens.item()]], 1, chunk=decoding.GPU_CHUNK))
         assert_close(next(steps).logits, longer.logits, limit=0.1)
+
+    def read_tokens(count: int) -> None:
+        """The next call is always queued, so this returns with the device just as busy as it found it."""
+        for _ in range(count):
+            next(steps).tokens.item()
+
     with turns.alone_on_the_gpu():
+        token = timing.measure(read_tokens, _profile_from_idle, calls=48)
         return {
-            "token": _timed(lambda: next(steps).tokens.item(), calls=50),
+            "token": token,
             "prefill": _timed(lambda: next(decoding.steps(model, prompts, 1, chunk=decoding.GPU_CHUNK))),
         }
 

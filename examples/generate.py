@@ -54,8 +54,10 @@ def stream(files: Files, prompts: list[list[int]], steps: Iterator[decoding.Step
         arrivals.append(time.perf_counter())
         counts.append(len(running))
     print("", *(f"\n{text}" for text in texts[1:]), sep="\n")
-    # Every program is compiled by the time that the second token arrives, so the clock starts there.
-    speed = f", at {sum(counts[2:]) / (arrivals[-1] - arrivals[1]):.1f} tokens a second" if counts[2:] else ""
+    # The clock starts once every program is compiled, and after the last token of the first call of `decode`.
+    first = decoding.GPU_AT_ONCE
+    timed = counts[first + 1 :]
+    speed = f", at {sum(timed) / (arrivals[-1] - arrivals[first]):.1f} tokens a second" if len(timed) >= first else ""
     print(f"{sum(counts)} tokens{speed}", file=sys.stderr)
 
 
@@ -90,9 +92,12 @@ def main(arguments: list[str] | None = None) -> None:
         settle_longrope(files, max(map(len, prompts)) + options.tokens)
         model = LanguageModel(files, options.dtype)
         sizes = {"chunk": options.chunk, "context": options.context}
+        sizes["at_once"] = decoding.GPU_AT_ONCE if jax.default_backend() == "gpu" else 1
         steps = decoding.steps(model, prompts, options.tokens, **sizes, sampling=sampling, seed=options.seed)
         stream(files, prompts, steps, files.stop_tokens | ({files.tokenizer.eos_token_id} if options.chat else set()))
 
 
 if __name__ == "__main__":
+    # transformers would import torch wherever that is installed, which takes longer than loading the weights.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     main()

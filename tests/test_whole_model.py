@@ -1,5 +1,6 @@
 """The whole model of examples/, against transformers: its logits, generation, fine-tuning and saving."""
 
+import functools
 import json
 import re
 import string
@@ -162,10 +163,21 @@ def test_a_new_length_compiles_nothing_and_caches_are_updated_in_place(tmp_path,
 
     caches = jax.eval_shape(lambda: model.init_cache(1, 2**15))
     leaves, structure = jax.tree.flatten(model)
-    lowered = decoding.decode.lower(structure, decoding.GREEDY, leaves, np.int32([[1]]), jax.random.PRNGKey(0), caches)
+    last = next(decoding.steps(model, [[5]], 1, chunk=8, context=64))
+    lowered = decoding.decode.lower(structure, decoding.GREEDY, 3, leaves, last, caches)
     memory, size = lowered.compile().memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
     assert memory.alias_size_in_bytes == size
     assert memory.temp_size_in_bytes < size / 4
+
+
+@pytest.mark.parametrize("count", [1, 4, 6])
+def test_several_tokens_in_a_call_are_those_of_single_calls(tmp_path, count):
+    tiny_model("llama").save_pretrained(tmp_path)
+    options = {"chunk": 8, "context": 8, "sampling": decoding.Sampling(1.0)}
+    steps = functools.partial(decoding.steps, load(tmp_path), [[9, 4, 30], [7]], count, **options)
+    singly, together = ([step.tokens.tolist() for step in steps(at_once=at_once)] for at_once in (1, 3))
+    assert len(together) == count
+    assert together == singly
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Continues several prompts at once. No program's shapes depend on the prompts' lengths."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from examples.model.language_model import Cache, LanguageModel
 
 CONTEXT = 8192  # the least capacity of a cache
 GPU_CHUNK, CPU_CHUNK = 4096, 64  # A chunk takes the same time however few tokens it holds.
+GPU_AT_ONCE = 8  # tokens in a call of `decode`. Starting a call takes the host as long as a token takes a GPU.
 
 
 class Sampling(NamedTuple):
@@ -53,6 +55,7 @@ def _choose(model: LanguageModel, x: jax.Array, key: jax.Array, sampling: Sampli
 
 
 _embed = jax.jit(LanguageModel.embed)
+_empty_caches = jax.jit(LanguageModel.init_cache, static_argnums=(1, 2))
 
 
 @jax.jit
@@ -80,22 +83,29 @@ def prefill(model: LanguageModel, prompts: list[list[int]], caches: list[Cache],
     return last
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=5)
 def decode(
     structure: jax.tree_util.PyTreeDef,
     sampling: Sampling,
+    count: int,
     leaves: list[jax.Array],
-    tokens: jax.Array,
-    key: jax.Array,
+    last: Step,
     caches: list[Cache],
-) -> tuple[Step, list[Cache]]:
-    """One token for each row. The model comes flattened, as flattening it takes longer than a GPU takes for a token."""
+) -> tuple[list[Step], list[Cache]]:
+    """`count` tokens for each row. The model comes flattened, as flattening it takes longer than a token on a GPU."""
     model = jax.tree.unflatten(structure, leaves)
-    x, next_caches = model.embed(tokens), []
-    for block, cache in zip(model.layers, caches, strict=True):
-        x, cache = block.cached(x, cache)
-        next_caches.append(cache)
-    return _choose(model, x[:, 0], key, sampling), next_caches
+
+    def advance(carry: tuple[Step, list[Cache]], _: None) -> tuple[tuple[Step, list[Cache]], Step]:
+        last, caches = carry
+        x, next_caches = model.embed(last.tokens), []
+        for block, cache in zip(model.layers, caches, strict=True):
+            x, cache = block.cached(x, cache)
+            next_caches.append(cache)
+        step = _choose(model, x[:, 0], last.key, sampling)
+        return (step, next_caches), step
+
+    (_, caches), stacked = jax.lax.scan(advance, (last, caches), length=count)
+    return [Step(*fields) for fields in zip(*stacked, strict=True)], caches
 
 
 def steps(
@@ -104,24 +114,30 @@ def steps(
     count: int,
     *,
     chunk: int,
+    at_once: int = 1,
     context: int = CONTEXT,
     sampling: Sampling = GREEDY,
     seed: int = 0,
 ) -> Iterator[Step]:
-    """`count` tokens after each prompt. The caches hold `context` tokens, which is doubled until the longest fits."""
+    """`count` tokens after each prompt, of which a call decodes `at_once`.
+
+    The caches hold `context` tokens, which is doubled until the longest text fits.
+    """
     if not all(prompts):
         raise ValueError("A prompt has no tokens")
     model.check_tokens(max(map(max, prompts)))
-    while context < max(map(len, prompts)) + count:
+    calls = math.ceil((count - 1) / at_once)
+    while context < max(map(len, prompts)) + 1 + calls * at_once:
         context *= 2
-    caches = model.init_cache(len(prompts), context)
-    step = _choose(model, prefill(model, prompts, caches, chunk), jax.random.PRNGKey(seed), sampling)
-    yield step
+    caches = _empty_caches(model, len(prompts), context)
+    queued = [_choose(model, prefill(model, prompts, caches, chunk), jax.random.PRNGKey(seed), sampling)]
+    yield queued[0]
     leaves, structure = jax.tree.flatten(model)
-    queued = []
-    for _ in range(count - 1):
-        step, caches = decode(structure, sampling, leaves, step.tokens, step.key, caches)
-        queued.append(step)
-        if len(queued) > 1:  # A step is read once the next one is queued, so that the device never waits for Python.
-            yield queued.pop(0)
-    yield from queued
+    for call in range(calls):
+        earlier = queued
+        queued, caches = decode(structure, sampling, at_once, leaves, earlier[-1], caches)
+        for step in queued:
+            step.tokens.copy_to_host_async()
+        if call:  # A call's steps are read once the next call is queued, so that the device never waits for Python.
+            yield from earlier
+    yield from queued[: count - 1 - (calls - 1) * at_once] if calls else ()

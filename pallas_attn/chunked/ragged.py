@@ -55,7 +55,7 @@ class RaggedBatch(NamedTuple):
     def of_tokens(self, places: Int[Array, " time"]) -> Int[Array, "batch time"]:
         """The sequence of the token at each of these places."""
         ends = self.bounds[:, 1:-1]
-        return jax.vmap(lambda ends: searchsorted(ends, places, side="right"))(ends).astype(jnp.int32)
+        return jax.vmap(lambda ends: searchsorted(ends, places, side="right"))(ends)
 
     def segment_ids(self, places: Int[Array, " time"]) -> Int[Array, "batch time"]:
         """n + 1 for the tokens of sequence n, and 0 for those that do not run."""
@@ -156,7 +156,7 @@ def chunks_of(sequences: RaggedBatch, time: int, size: int = CHUNK) -> Chunks:
     bounds = sequences.bounds
     first = jnp.pad(jnp.cumsum(ceil_div(jnp.diff(bounds), size), 1), ((0, 0), (1, 0)))
     chunk = jnp.arange(count_chunks(time, sequences.count, size), dtype=jnp.int32)
-    sequence = jax.vmap(lambda ends: searchsorted(ends, chunk, side="right"))(first[:, 1:-1]).astype(jnp.int32)
+    sequence = jax.vmap(lambda ends: searchsorted(ends, chunk, side="right"))(first[:, 1:-1])
     start = take_along_time(bounds, sequence) + (chunk[None] - take_along_time(first, sequence)) * size
     start = jnp.minimum(start, time)
     return Chunks(first, sequence, start, jnp.minimum(take_along_time(bounds, sequence + 1) - start, size))

@@ -14,9 +14,6 @@ from pallas_attn.core import checks, pools
 from pallas_attn.core.arrays import keep
 from pallas_attn.core.sharding import searchsorted
 
-# Up to this many sequences, comparing each token with every boundary takes one launch, and beats a binary search.
-_FEW_SEQUENCES = 512
-
 
 def checked_boundaries(cu_seqlens: object, total_length: int) -> jax.Array:
     """The boundaries as int32. Those that are not traced must start at 0, never fall and end within the tokens."""
@@ -69,11 +66,7 @@ class Sequences(NamedTuple):
         is_sound = are_sound(boundaries, time)
         boundaries = keep(is_sound, boundaries, 0)
         places = jnp.arange(time, dtype=jnp.int32)
-        inner = boundaries[1:-1]
-        if len(inner) <= _FEW_SEQUENCES:
-            numbers = (inner[None] <= places[:, None]).sum(1, dtype=jnp.int32)
-        else:
-            numbers = searchsorted(inner, places, side="right").astype(jnp.int32)
+        numbers = searchsorted(boundaries[1:-1], places, side="right")
         is_real = places < boundaries[-1]
         is_sound = jnp.broadcast_to(is_sound, (time,))
         if slots is not None:

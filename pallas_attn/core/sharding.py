@@ -35,6 +35,8 @@ _ALONG_TIME = "this call cannot split time, so gather it with jax.reshard"
 _WITH_SLOTS = "with slots, split only heads, or give each device its own pool in jax.shard_map"
 _ADVICE = {"time": _ALONG_TIME, "queries": _ALONG_TIME, "keys": _ALONG_TIME, "rows": _WITH_SLOTS, "pool": _WITH_SLOTS}
 
+_FEW_EDGES = 512  # see `searchsorted`
+
 
 def varying_axes(tree: object) -> frozenset[str]:
     """The axes of a surrounding `shard_map` along which any leaf differs, as far as its `check_vma` tracks them."""
@@ -68,10 +70,13 @@ def mesh_of(arrays: object) -> AbstractMesh:
 
 
 def searchsorted(edges: jax.Array, values: jax.Array, side: str = "left") -> jax.Array:
-    """`jnp.searchsorted`, which on jax 0.11.2 fails inside a `shard_map` that leaves some mesh axes automatic."""
+    """`jnp.searchsorted` in int32. Comparing each value with a few edges takes one launch, and a binary search dozens.
+
+    On jax 0.11.2 that search also fails inside a `shard_map` that leaves some mesh axes automatic.
+    """
     mesh = mesh_of((edges, values))
-    if not (mesh.manual_axes and mesh.auto_axes):
-        return jnp.searchsorted(edges, values, side=side)
+    if len(edges) > _FEW_EDGES and not (mesh.manual_axes and mesh.auto_axes):
+        return jnp.searchsorted(edges, values, side=side).astype(jnp.int32)
     is_before = jnp.less if side == "left" else jnp.less_equal
     return is_before(edges[None], values[:, None]).sum(1, dtype=jnp.int32)
 

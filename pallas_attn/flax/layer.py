@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_attn.core import checks, dispatch, pools, sharding
-from pallas_attn.core.arrays import Tree, keep, keep_or_nan
+from pallas_attn.core.arrays import Tree, keep, keep_or_nan, resize, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.core.sequences import Sequences, checked_cu_seqlens
@@ -39,7 +39,7 @@ from pallas_attn.flax.documents import continuation_of
 from pallas_attn.flax.hugging_face.convertible import Convertible
 from pallas_attn.flax.parallel.heads import LocalHeads
 from pallas_attn.flax.parallel.sharded import ShardedLayer
-from pallas_attn.flax.parts import Initializer, Projection, out_of_heads
+from pallas_attn.flax.parts import ALIGNED_ROWS, Initializer, Projection, out_of_heads
 
 
 class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
@@ -296,6 +296,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
                 pool = cache
                 if not key_cache.keeps_tokens(cache):
                     pool, context = cache_rows.opened(cache, context)
+                    x = resize(x, {1: round_up(x.shape[1], ALIGNED_ROWS)})  # More padding spares XLA's own.
                 mixed, cache = layer._mix_ragged(layer._projected(x, context), pool, context)
             elif cache is not None and arrays.segment_ids is not None and (x.shape[1] != 1 or sequence_axis):
                 mixed, cache = layer._mix_isolated(x, cache, PackedRows.of(arrays.segment_ids, sequence_axis), context)
@@ -406,6 +407,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         mixed = mixed.astype(self._dtype_for(arrays))
         y = out_of_heads(mixed, self.out, context.heads.axes, context.decode_backend)
         if context.sequences is not None:
+            y = resize(y, {1: len(context.sequences.offsets)})
             return keep_or_nan(context.sequences.is_sound[None], keep(context.sequences.is_real[None], y))
         if arrays.segment_ids is not None:
             y = keep(arrays.segment_ids != 0, y)

@@ -23,6 +23,8 @@ Module = Callable[..., jax.Array]  # a `Projection`, or a module such as `nnx.Lo
 default_kernel_init = jax.nn.initializers.lecun_normal()
 
 _MOST_KERNEL_ROWS = 64  # The projection kernel holds all its rows in one tile.
+ALIGNED_ROWS = 8  # For cuBLAS, XLA copies a product's operand and its result unless their rows are a multiple of this.
+_NARROWEST_APART = 256  # Projections with fewer columns than this gain from being joined, as x is then read once.
 
 
 class Part(nnx.Module):
@@ -149,7 +151,21 @@ def _products(x: jax.Array, modules: Mapping[str, Module], backend: Backend | No
         if name not in products:
             y = module(x, as_matrix=True) if isinstance(unwrapped(module), Projection) else module(x)
             products[name] = y.astype(x.dtype)
+            x = _apart(x) if y.shape[-1] >= _NARROWEST_APART and _has_aligned_rows(x) else x
     return products
+
+
+def _has_aligned_rows(x: jax.Array) -> bool:
+    return isinstance(rows := x.shape[0] * x.shape[1], int) and rows % ALIGNED_ROWS == 0
+
+
+@jax.custom_jvp
+def _apart(x: jax.Array) -> jax.Array:
+    """x as a new array to XLA, which would join the products that share it, and copy their weights and results."""
+    return lax.optimization_barrier(x)
+
+
+_apart.defjvp(lambda primals, tangents: (_apart(primals[0]), tangents[0]))
 
 
 def _on_kernel(x: jax.Array, matrices: Mapping[str, jax.Array], backend: Backend) -> dict[str, jax.Array]:

@@ -111,10 +111,6 @@ IMPLEMENTATIONS: tuple[Implementation[Call, LinearAttention], ...] = (
 
 
 def in_order_for(call: Call, time: int, max_segments: int | None) -> Sequence[Implementation[Call, LinearAttention]]:
-    """Without a gate for each channel, two kinds of call prefer Triton to Mosaic.
-
-    For decoding, Triton's small programs move a state faster than one large block on each SM. And where the sequences
-    of a row have states of their own, only Triton's kernels read the tokens and the states where they lie.
-    """
-    prefers_triton = (max_segments is not None or is_decoding(time, 1)) and not call.has_channel_gate
+    """Decoding prefers Triton, whose small programs move a state faster than one large block on each SM."""
+    prefers_triton = is_decoding(time, max_segments or 1) and not call.has_channel_gate
     return preferring(IMPLEMENTATIONS, Compiler.TRITON) if prefers_triton else IMPLEMENTATIONS

@@ -33,7 +33,7 @@ from jax.typing import DTypeLike
 from pallas_attn.chunked import ragged
 from pallas_attn.chunked.decay import floored
 from pallas_attn.chunked.ragged import RaggedBatch
-from pallas_attn.chunked.recurrence import in_chunks, on_kernels
+from pallas_attn.chunked.recurrence import in_chunks, on_kernels, on_ragged_kernels
 from pallas_attn.core.arrays import ceil_div, chunked, resize, shape_of, sum_groups
 from pallas_attn.core.autodiff import PassAxes, Passes
 from pallas_attn.linear import split
@@ -355,6 +355,9 @@ def _run_chunks(kernel: ScanKernel, inputs: Inputs, layout: Layout, options: Opt
     )
     if inputs.initial_state is None and options.normalize:  # the kernels need an array for z, but none for a zero S
         inputs = inputs._replace(initial_state=state_or_zeros(inputs, options)._replace(kv=None))
+    if isinstance(layout, RaggedBatch):
+        dims = kernel.padded_dim(inputs.k.shape[3]), kernel.padded_dim(inputs.v.shape[3])
+        return on_ragged_kernels(passes, dims, inputs, layout, lambda sequences: sequences, options)
     return on_kernels(passes, kernel.padded_dim, inputs, layout, options, pads_tokens=False)
 
 

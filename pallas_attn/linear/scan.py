@@ -184,12 +184,16 @@ def count_layout_chunks(layout: Layout, time: int) -> int:
 
 
 def in_chunk_order(layout: Layout, scalars: jax.Array) -> jax.Array:
-    """[batch, time, heads] as the chunks take it, with zeros for padding. Each ragged sequence starts a chunk."""
+    """[batch, time, heads] as the chunks take it, with zeros for padding and for a sequence that does not run.
+
+    Each ragged sequence starts a chunk.
+    """
     scalars = keep(layout.real, scalars)
     if isinstance(layout, Documents):
         return scalars
     chunks, offsets = chunks_of(layout, scalars.shape[1]), jnp.arange(CHUNK, dtype=jnp.int32)[None, None]
     places, is_inside = chunks.start[..., None] + offsets, offsets < chunks.length[..., None]
+    is_inside &= take_along_time(layout.runs, chunks.sequence)[..., None]
     return keep(jax.lax.collapse(is_inside, 1), take_along_time(scalars, jax.lax.collapse(places, 1)))
 
 

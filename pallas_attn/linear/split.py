@@ -79,7 +79,7 @@ class _Split(NamedTuple):
     def of(call: ScanCall) -> "_Split":
         arrays, layout = call.arrays, call.layout
         batch, time, _, _ = arrays.queries_or_keys.shape
-        if isinstance(layout, RaggedBatch) or layout.bounds is not None or arrays.chunk_states is not None:
+        if isinstance(layout, RaggedBatch) or arrays.chunk_states is not None:
             return _Split(call, 1, time)
         heads = _count_states(call.scan, arrays.queries, arrays.keys, arrays.values, arrays.state, keys=arrays.keys)
         chunks = ceil_div(time, CHUNK)

@@ -22,6 +22,7 @@ from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.softmax.algebra import Logits, SoftmaxState, in_float32
 from pallas_attn.softmax.mask import Band, KeyTileRange, Mask, VisibleRange, is_valid_length
 from pallas_attn.softmax.ragged import running_sum
+from pallas_attn.softmax.tiles import joined
 from pallas_attn.softmax.work import ForwardResults, Side, TileCoords, Work
 
 MOST_ROWS = 64
@@ -257,10 +258,12 @@ class _FoldedWork(_SplitWork):
         start, stop = self.geometry.range_of(lax.rem(rows, self.queries), self.length_at(coords), is_real)
         return VisibleRange(start, stop, None, None)
 
-    def in_tiles(self, resident_tile: int, streamed_tile: int) -> "_FoldedWork":
+    def in_tiles(self, resident_tile: int, streamed_tile: int, mask_classes: jax.Array | None = None) -> "_FoldedWork":
         if self.visible is None:
             return self
-        work = self._with_tile_tables(self.resident_tokens, streamed_tile)
+        if mask_classes is not None:  # All resident tiles share one table.
+            mask_classes = joined(mask_classes, mask_classes.shape[2], axis=2)
+        work = self._with_tile_tables(self.resident_tokens, streamed_tile, mask_classes)
         assert work.visible is not None
         visible = work.visible.repeated(self.resident_tokens // self.queries).padded(resident_tile, streamed_tile)
         return dataclasses.replace(work, visible=visible)

@@ -5,6 +5,8 @@ the visible ones form a range, a `KeyTileRange`. A dense mask may leave any set 
 them, like FlexAttention's block mask. A `KeyTileRange` then counts positions in that list.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,7 +120,7 @@ def ranges_of_tiles(
 # Lists of tiles
 
 
-def _class_of(some_visible: jax.Array, all_visible: jax.Array) -> jax.Array:
+def class_of(some_visible: jax.Array, all_visible: jax.Array) -> jax.Array:
     return jnp.where(all_visible, _FULL, jnp.where(some_visible, _PARTIAL, SOME_HIDDEN)).astype(jnp.uint8)
 
 
@@ -133,14 +135,16 @@ def classes_of_mask(
 ) -> Int[Array, "#batch #heads #query_tiles #key_tiles"]:
     """The first step is the only one that reads the whole mask. It is the same for all kernels, so XLA runs it once."""
     strip = query_tile if query_tile % _STRIP else _STRIP
-    strips = joined(jnp.where(mask, np.uint8(SOME_VISIBLE), np.uint8(SOME_HIDDEN)), strip, axis=2)
+    rows = chunked(jnp.where(mask, np.uint8(SOME_VISIBLE), np.uint8(SOME_HIDDEN)), min(strip, mask.shape[2]), axis=2)
+    # XLA's reduction over an axis of bytes takes three times as long as this elementwise form.
+    strips = lax.optimization_barrier(functools.reduce(jnp.bitwise_or, jnp.unstack(rows, axis=3)))
     return joined(joined(strips, query_tile // strip, axis=2), key_tile, axis=3)
 
 
 def classes_of_ranges(ranges: Int[Array, "*rows 4"], tiles: int) -> Int[Array, "*rows tiles"]:
     start, full_start, full_stop, stop = jnp.unstack(ranges[..., None], axis=-2)
     tile = lax.broadcasted_iota(jnp.int32, (*ranges.shape[:-1], tiles), ranges.ndim - 1)
-    return _class_of((tile >= start) & (tile < stop), (tile >= full_start) & (tile < full_stop))
+    return class_of((tile >= start) & (tile < stop), (tile >= full_start) & (tile < full_stop))
 
 
 def intersection(classes: jax.Array, others: jax.Array) -> jax.Array:

@@ -331,8 +331,11 @@ class Work:
 
     # Outside the kernel
 
-    def in_tiles(self, resident_tile: int, streamed_tile: int) -> Self:
-        """Pads the vectors to whole tiles of these sizes, and adds the tables that the kernel needs."""
+    def in_tiles(self, resident_tile: int, streamed_tile: int, mask_classes: jax.Array | None = None) -> Self:
+        """Pads the vectors to whole tiles of these sizes, and adds the tables that the kernel needs.
+
+        A caller that has read the dense mask already passes its tiles' classes, [..., resident tiles, streamed tiles].
+        """
         queries = round_up(self.q.shape[1], streamed_tile if self.keys_are_resident else resident_tile)
 
         def padded(array: jax.Array) -> jax.Array:
@@ -344,11 +347,15 @@ class Work:
             work = dataclasses.replace(work, ragged=self.ragged.with_jobs(self.resident_tokens, resident_tile))
         elif self.visible is None:
             return work
-        work = work._with_tile_tables(resident_tile, streamed_tile)._with_order()
+        work = work._with_tile_tables(resident_tile, streamed_tile, mask_classes)._with_order()
         visible = None if work.visible is None else work.visible.padded(resident_tile, streamed_tile)
         return dataclasses.replace(work, visible=visible)
 
-    def _with_tile_tables(self, resident_tile: int, streamed_tile: int) -> Self:
+    def _with_tile_tables(self, resident_tile: int, streamed_tile: int, mask_classes: jax.Array | None) -> Self:
+        others = self._classes_beyond_ranges(resident_tile, streamed_tile, mask_classes)
+        return self._with_ranges(resident_tile, streamed_tile)._with_lists(others, streamed_tile)
+
+    def _with_ranges(self, resident_tile: int, streamed_tile: int) -> Self:
         work = self
         if self.ragged is not None:
             ranges = self.ragged.tile_ranges(self.geometry.band, self.visible, resident_tile, streamed_tile)[None]
@@ -360,15 +367,14 @@ class Work:
                 is_split = chunked(tokens.full_stop < tokens.stop, resident_tile, axis=1).any(2)
                 visible = self.visible._replace(start=tokens.start, stop=tokens.stop)
                 work = dataclasses.replace(self, visible=visible, split_ids=is_split.astype(jnp.int32))
-        return work._with_lists(ranges[:, None], resident_tile, streamed_tile)
+        return dataclasses.replace(work, tile_ranges=ranges[:, None])
 
-    def _with_lists(self, ranges: jax.Array, resident_tile: int, streamed_tile: int) -> Self:
-        others = self._classes_beyond_ranges(resident_tile, streamed_tile)
+    def _with_lists(self, others: list[jax.Array], streamed_tile: int) -> Self:
         if not others:
-            return dataclasses.replace(self, tile_ranges=ranges)
+            return self
         if self.ragged is not None and self.ragged.jobs is not None:
             others = [classes.take(self.ragged.jobs.tile, axis=2, mode="clip") for classes in others]
-        of_ranges = tiles.classes_of_ranges(ranges, ceil_div(self.geometry.streamed, streamed_tile))
+        of_ranges = tiles.classes_of_ranges(self.tile_ranges, ceil_div(self.geometry.streamed, streamed_tile))
         classes = functools.reduce(tiles.intersection, others, of_ranges)
         # The lists grow with the square of the length, so they must not outgrow the arrays that the call was given.
         if classes.size > max(self.k.size // 8, 0 if self.mask is None else self.mask.size):
@@ -376,19 +382,18 @@ class Work:
         ranges, lists = tiles.tile_lists(classes)
         return dataclasses.replace(self, tile_ranges=ranges, tile_lists=lists)
 
-    def _classes_beyond_ranges(self, resident_tile: int, streamed_tile: int) -> list[jax.Array]:
+    def _classes_beyond_ranges(self, resident_tile: int, streamed_tile: int, of_mask: Ref) -> list[jax.Array]:
         """[#batch, #heads, #resident tiles, #streamed tiles], for each mask that is no range of streamed tokens."""
-        if not self.keys_are_resident:
-            return [] if self.mask is None else [tiles.classes_of_mask(self.mask, resident_tile, streamed_tile)]
-        found = []
-        if self.mask is not None:
-            of_heads = tiles.classes_of_mask(self.mask, streamed_tile, resident_tile)
-            found.append(tiles.joined(of_heads, self.streamed_heads, axis=1))
+        if of_mask is None and self.mask is not None and self.keys_are_resident:
+            of_mask = tiles.classes_of_mask(self.mask, streamed_tile, resident_tile).mT
+        elif of_mask is None and self.mask is not None:
+            of_mask = tiles.classes_of_mask(self.mask, resident_tile, streamed_tile)
+        found = [] if of_mask is None else [tiles.joined(of_mask, self.streamed_heads, axis=1)]
         if self.visible is not None and self.visible.streamed_start is not None:
             of_queries = VisibleRange(self.visible.streamed_start, self.visible.streamed_stop, None, None)
             ranges = tiles.tile_ranges(of_queries, streamed_tile, resident_tile)
-            found.append(tiles.classes_of_ranges(ranges[:, None], ceil_div(self.resident_tokens, resident_tile)))
-        return [classes.mT for classes in found]
+            found.append(tiles.classes_of_ranges(ranges[:, None], ceil_div(self.resident_tokens, resident_tile)).mT)
+        return found
 
     def _with_order(self) -> Self:
         sizes = self.tile_ranges[..., 3] - self.tile_ranges[..., 0]

@@ -28,11 +28,28 @@ from tests.support.running import (
 pytestmark = pytest.mark.mosaic
 
 
-def test_two_state_warpgroups_and_blocks_with_several_jobs(monkeypatch):
+@pytest.mark.parametrize(
+    ("time", "sizes", "options", "solves_in_scan"),
+    [
+        (330, {"value_dim": 128}, {}, True),
+        (
+            260,
+            {"value_dim": 128},
+            {"qk_l2norm": True, "segment_ids": ids_from([(1, 70), (0, 4), (1, 89), (2, 97)])},
+            True,
+        ),
+        (100, {"value_dim": 256}, {}, False),
+    ],
+)
+def test_two_state_warpgroups_and_blocks_with_several_jobs(monkeypatch, time, sizes, options, solves_in_scan):
     small = dataclasses.replace(dispatch.current_device(), cores=1)
     monkeypatch.setattr(dispatch, "current_device", lambda *arrays: small)
-    inputs = problem(330, value_dim=128, states=())
-    assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True)
+    inputs = problem(time, **sizes, states=())
+    for name in ("q", "k", "v", "g", "beta") if "segment_ids" in options else ():
+        inputs[name][options["segment_ids"] == 0] = np.nan
+    assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True, **options)
+    program = jax.make_jaxpr(lambda inputs: on("mosaic", pa.gated_delta_rule, **options)(**inputs))(inputs)
+    assert ("delta_solved_outputs" in str(program)) == solves_in_scan
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -45,7 +44,7 @@ def stacked_masks(first: jax.Array, real: jax.Array, padded: jax.Array) -> jax.A
 def with_padding_filled(tile: jax.Array, packing: Ref, *, is_gradient: bool) -> jax.Array:
     """A scan's result in a ragged batch, with tokens in columns. A token that does not run gets its `REAL`, or 0."""
     real = per_column(packing.at[ChunkMask.REAL])
-    return jnp.where(real > 0, tile, 0.0 if is_gradient else real)
+    return jnp.where(real > 0, tile, 0.0 if is_gradient else real.astype(tile.dtype))
 
 
 def summed_log2(g: Ref) -> jax.Array:
@@ -53,10 +52,10 @@ def summed_log2(g: Ref) -> jax.Array:
 
     A warp holds 16 rows. It adds the earlier blocks of 16 gates whole, and needs a triangular mask only for its own.
     """
-    row, column = indices(16)
+    (row, column), warp = indices(16), idioms.fresh_warps(16)
     blocks = [per_column(g.at[idioms.block(index, 16)]) for index in range(CHUNK // 16)]
-    earlier = sum(jnp.where(row >> 4 > index, 1.0, 0.0) * gates for index, gates in enumerate(blocks[:-1]))
-    own = sum(jnp.where(row >> 4 == index, 1.0, 0.0) * gates for index, gates in enumerate(blocks))
+    earlier = sum(jnp.where(warp > index, 1.0, 0.0) * gates for index, gates in enumerate(blocks[:-1]))
+    own = sum(jnp.where(warp == index, 1.0, 0.0) * gates for index, gates in enumerate(blocks))
     return (earlier + jnp.where(row & 15 >= column, own, 0.0)).sum(1) * LOG2_E
 
 
@@ -76,27 +75,10 @@ def visible(packing: Ref | None, *, readers_in_rows: bool = True, strictly: bool
     seen = triangle(order if readers_in_rows else lambda writer, reader: order(reader, writer))
     if packing is None:
         return seen
-    row, column = indices()
-    per_reader, writer = (per_row, column) if readers_in_rows else (per_column, row)
+    per_reader, writer = (per_row, idioms.fresh_columns(CHUNK)) if readers_in_rows else (per_column, indices()[0])
     is_real = per_reader(packing.at[ChunkMask.REAL]) > 0
     first = jnp.where(is_real, per_reader(packing.at[ChunkMask.FIRST]), float(CHUNK))
     return seen & (writer >= first.astype(jnp.int32))
-
-
-def hidden_as_zero(tile: jax.Array, packing: Ref | None, *, strictly: bool = False) -> jax.Array:
-    """Zeroes the pairs that are not `visible`, and the padding's columns.
-
-    Most chunks lie within one document. They take a branch that applies only the causal mask.
-    """
-    tile = jnp.where(visible(None, strictly=strictly), tile, 0.0)
-    if packing is None:
-        return tile
-
-    def mask_documents(tile: jax.Array) -> jax.Array:
-        return jnp.where(visible(packing) & (per_column(packing.at[ChunkMask.REAL]) > 0), tile, 0.0)
-
-    is_one_document = (packing[ChunkMask.FIRST, CHUNK - 1] <= 0) & (packing[ChunkMask.PADDED, 0] == 0)
-    return lax.cond(is_one_document, lambda tile: tile, mask_documents, tile)
 
 
 class Decay(NamedTuple):

@@ -320,7 +320,8 @@ def run_roles(
     """Gives each warpgroup its role and its registers. `score` is None for a scan without a score warpgroup."""
     for_state, for_score, for_producer = (208, 72, 24) if job.state_warpgroups == 2 else (256, 168, 72)
     scoring = [] if score is None else [Role(score, for_score)]
-    take_roles(Role(state, for_state, job.state_warpgroups), *scoring, Role(producer, for_producer))
+    roles = Role(state, for_state, job.state_warpgroups), *scoring, Role(producer, for_producer)
+    pl.when(job.sequence is None or ~job.sequence.is_single_token)(lambda: take_roles(*roles))
 
 
 class Worker:

@@ -42,7 +42,7 @@ class Sequence(NamedTuple):
 
     @property
     def is_single_token(self) -> jax.Array:
-        """Whether it has a token but no chunk, and so takes `single_token.step`."""
+        """Whether it has a token but no chunk, and so is left to `single_token.py`."""
         return (self.stop > self.start) & (self.end_chunk == self.first_chunk)
 
 
@@ -83,13 +83,13 @@ def laid_out(
 
 
 def schedule_of(sequences: RaggedBatch, time: int, *, steps_single_tokens: bool) -> Schedule:
-    """With `steps_single_tokens`, a sequence of one token has no chunk, unless there is padding within sequences."""
+    """With `steps_single_tokens`, a sequence of one token has no chunk."""
     chunks = round_up(count_chunks(time, sequences.count), _CHUNK_STEP)
 
     def of_row(sequences: RaggedBatch) -> Schedule:
         lengths = jnp.diff(sequences.bounds)
         counts = ceil_div(lengths, CHUNK)
-        if steps_single_tokens and sequences.real is None:
+        if steps_single_tokens:
             counts = keep(lengths > 1, counts, 0)
         table = _table(sequences, counts, chunks)
         return Schedule(table, _packing(Sequence._make(table[:chunks, :, None].swapaxes(0, 1)), sequences.real))

@@ -6,6 +6,7 @@
     backward   scan.state_gradients   chunk by chunk, reversed    dv, and each chunk's dS
                gradients.py           parallel over checkpoints   dq, dk, dg and dbeta
 
+Where the heads fill the GPU, `solving_scan.py` does the work of both forward kernels in one.
 Where a sequence is split over SMs or devices, `split.py` finds every part's initial state and launches the scans.
 """
 
@@ -20,16 +21,15 @@ from pallas_attn.chunked import devices
 from pallas_attn.chunked.mosaic import pipeline, single_token
 from pallas_attn.chunked.mosaic.pipeline import Ends, Shape, Workload
 from pallas_attn.chunked.mosaic.schedule import Schedule, laid_out
-from pallas_attn.chunked.packing import Documents, in_place
+from pallas_attn.chunked.packing import CHUNK, Documents, in_place
 from pallas_attn.chunked.ragged import RaggedBatch
 from pallas_attn.chunked.recurrence import on_kernels, on_ragged_kernels
-from pallas_attn.core.arrays import resize, round_up, shape_of
+from pallas_attn.core.arrays import ceil_div, resize, round_up, shape_of
 from pallas_attn.core.autodiff import PassAxes, Passes
-from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.delta.algebra import Inputs, Options, state_or_zeros, with_l2norm_applied
-from pallas_attn.delta.mosaic import gradients, scan, solve, split
-from pallas_attn.delta.mosaic.scan import Results, Scan, Stage, scan_from
+from pallas_attn.delta.mosaic import gradients, scan, solve, solving_scan, split
+from pallas_attn.delta.mosaic.scan import Results, Stage, scan_from
 from pallas_attn.gpu.mosaic import tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 
@@ -63,49 +63,30 @@ class _Spans(NamedTuple):
     shape: Shape
     state: jax.ShapeDtypeStruct  # of the call's final state
     is_pool: bool = False
-    schedule: Schedule | None = None
-    parts: split.Parts | None = None
+    is_split: bool = False  # over SMs or devices
 
-    def scan(
-        self,
-        scan: Scan,
-        arrays: Stage,
-        maps: split.RowMaps,
-        wanted: Results,
-        initial: jax.Array | None,
-        backend: Backend,
-        *,
-        final: bool,
-        tokens: single_token.Tokens | None = None,
-    ) -> tuple[Results, jax.Array | None]:
-        if self.parts is not None:
-            return self.parts.scan(scan, arrays, maps, wanted, initial, final=final)
-        ends = Ends.of(initial, self.state if final else None, is_pool=self.is_pool)
-        return scan_from(scan, self.shape, arrays, self.schedule, wanted, ends, backend, tokens)
+    def ends(self, initial: jax.Array | None, *, final: bool) -> Ends:
+        return Ends.of(initial, self.state if final else None, is_pool=self.is_pool)
 
 
-def _spans(
-    k: jax.Array, values: jax.Array, solved: solve.Solved, schedule: Schedule | None, layout: Layout, options: Options
-) -> _Spans:
-    batch, heads, chunks = solved.log_decay_chunk.shape
-    shape = Shape(batch, 1, heads, padded_dim(values.shape[3]))
+def _spans(k: jax.Array, values: jax.Array, layout: Layout, options: Options) -> _Spans:
+    batch, time, heads, value_dim = values.shape
+    shape = Shape(batch, 1, heads, padded_dim(value_dim))
     if isinstance(sequences := layout.documents, RaggedBatch):
         state = shape._replace(spans=sequences.count).state(pipeline.ragged_state_dims(k, values)[0])
-        return _Spans(shape._replace(spans=sequences.count + 1), state, sequences.slots is not None, schedule)
-    state = shape.state(padded_dim(k.shape[3]))
+        return _Spans(shape._replace(spans=sequences.count + 1), state, is_pool=sequences.slots is not None)
     planned = shape._replace(batch=1, heads=layout.workload.heads)
-    shape = shape._replace(spans=split.count_parts(planned, chunks, options.backend.device.cores))
-    is_split = shape.spans > 1 or layout.link is not None
-    parts = split.Parts(shape, solved.log_decay_chunk, layout.link, options.backend) if is_split else None
-    return _Spans(shape, state, parts=parts)
+    parts = split.count_parts(planned, ceil_div(time, CHUNK), options.backend.device.cores)
+    is_split = parts > 1 or layout.link is not None
+    return _Spans(shape._replace(spans=parts), shape.state(padded_dim(k.shape[3])), is_split=is_split)
 
 
-def _rounded_states(arrays: Stage, shape: Shape, count: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((shape.batch, shape.heads, count, shape.value_dim, arrays.key_dim), arrays.k.dtype)
+def _rounded_states(k: jax.Array, shape: Shape, count: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((shape.batch, shape.heads, count, shape.value_dim, padded_dim(k.shape[3])), k.dtype)
 
 
 def _checkpoint_interval(solved: solve.Solved, layout: Layout, options: Options) -> int:
-    chunks = solved.log_decay_chunk.shape[2]
+    chunks = solved.scales.shape[2]
     return scan.choose_checkpoint_interval(1, layout.workload.heads, chunks, options.backend.device.cores)
 
 
@@ -114,28 +95,42 @@ def _forward(
 ) -> tuple[Outputs, _Residuals]:
     backend = options.backend
     q, k, v = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, inputs.v))
-    steps_single_tokens = not is_differentiated and single_token.is_possible(inputs.v)
+    steps_single_tokens = not is_differentiated and single_token.has_work(layout.documents, inputs.v)
     packing, schedule = laid_out(layout.documents, inputs.v.shape[1], steps_single_tokens=steps_single_tokens)
-    solved = solve.solve(solve.Tokens(q, k, inputs.g, inputs.beta, packing), schedule, options)
-    arrays = Stage(q, k, v, solved.inverse, solved.scales, packing)
-    spans = _spans(inputs.k, v, solved, schedule, layout, options)
-    maps = split.RowMaps() if spans.parts is None else spans.parts.maps(arrays)
+    tokens = solve.Tokens(q, k, inputs.g, inputs.beta, packing)
+    spans = _spans(inputs.k, v, layout, options)
+    ends = spans.ends(inputs.initial_state, final=options.return_state)
 
-    wanted = Results(values=shape_of(v))
-    interval = _checkpoint_interval(solved, layout, options)
-    if is_differentiated:
-        count = scan.count_checkpoints(solved.log_decay_chunk.shape[2], interval, schedule)
-        checkpoints = _rounded_states(arrays, spans.shape, count)
-        wanted = wanted._replace(v_new=pipeline.unpacked_like(v, schedule), checkpoints=checkpoints)
-    tokens = None
-    if schedule is not None and steps_single_tokens:
-        tokens = single_token.Tokens(q, k, v, inputs.g, inputs.beta, options.scale, options.l2norm)
+    shapes = solve.results_for(tokens, schedule, options)
+    interval = _checkpoint_interval(shapes, layout, options)
     forward = scan.outputs(options)._replace(checkpoint_interval=interval)
-    results, final = spans.scan(
-        forward, arrays, maps, wanted, inputs.initial_state, backend, final=options.return_state, tokens=tokens
-    )
-    out = tma.result(results.values, like=inputs.v)
-    return (out, final), _Residuals(solved, packing, schedule, maps, results.v_new, results.checkpoints)
+    wanted = Results(values=shape_of(v))
+    if is_differentiated:
+        count = scan.count_checkpoints(shapes.scales.shape[2], interval, schedule)
+        checkpoints = _rounded_states(k, spans.shape, count)
+        wanted = wanted._replace(v_new=pipeline.unpacked_like(v, schedule), checkpoints=checkpoints)
+
+    maps = split.RowMaps()
+    scans_whole_rows = schedule is None and not spans.is_split
+    if scans_whole_rows and solving_scan.is_faster(spans.shape, k.shape[3], backend.device.cores):
+        results, solved, final = solving_scan.solve_and_scan(forward, spans.shape, tokens, v, wanted, ends, options)
+    elif spans.is_split:
+        solved = solve.solve(tokens, None, options)
+        arrays = Stage(q, k, v, solved.inverse, solved.scales, packing)
+        parts = split.Parts(spans.shape, solved.log_decay_chunk, layout.link, backend)
+        maps = parts.maps(arrays)
+        results, final = parts.scan(forward, arrays, maps, wanted, inputs.initial_state, final=options.return_state)
+    else:
+        solved = solve.solve(tokens, schedule, options)._replace(log_decay_chunk=None)
+        arrays = Stage(q, k, v, solved.inverse, solved.scales, packing)
+        results, final = scan_from(forward, spans.shape, arrays, schedule, wanted, ends, backend)
+
+    out = results.values
+    if schedule is not None and steps_single_tokens:
+        singles = single_token.Tokens(q, k, v, inputs.g, inputs.beta, options.scale, options.l2norm)
+        out, final = single_token.add_to(out, final, singles, spans.shape, schedule, ends, backend)
+    residuals = _Residuals(solved, packing, schedule, maps, results.v_new, results.checkpoints)
+    return (tma.result(out, like=inputs.v), final), residuals
 
 
 def _infer(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
@@ -163,13 +158,17 @@ def _backward(inputs: Inputs, layout: Layout, residuals: _Residuals, cotangents:
     cotangent, d_final = cotangents
     q, k, d_out = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, cotangent))
     arrays = Stage(q, k, d_out, residuals.solved.inverse, residuals.solved.scales, residuals.packing)
-    spans = _spans(inputs.k, d_out, residuals.solved, residuals.schedule, layout, options)
+    spans = _spans(inputs.k, d_out, layout, options)
 
-    chunks = residuals.solved.log_decay_chunk.shape[2]
-    wanted = Results(values=shape_of(d_out), states=_rounded_states(arrays, spans.shape, chunks))
+    wanted = Results(values=shape_of(d_out), states=_rounded_states(k, spans.shape, arrays.scales.shape[2]))
     has_state = inputs.initial_state is not None
     reverse = scan.state_gradients(options)
-    back, d_initial = spans.scan(reverse, arrays, residuals.maps, wanted, d_final, backend, final=has_state)
+    if spans.is_split:
+        parts = split.Parts(spans.shape, residuals.solved.log_decay_chunk, layout.link, backend)
+        back, d_initial = parts.scan(reverse, arrays, residuals.maps, wanted, d_final, final=has_state)
+    else:
+        ends = spans.ends(d_final, final=has_state)
+        back, d_initial = scan_from(reverse, spans.shape, arrays, residuals.schedule, wanted, ends, backend)
 
     gradient_inputs = gradients.Arrays(
         gradients.Slices(residuals.v_new, back.values, d_out, back.states),

@@ -41,15 +41,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.chunked.mosaic import pipeline, single_token
-from pallas_attn.chunked.mosaic.decay import ChunkMask, hidden_as_zero, with_padding_filled, zero_padding
+from pallas_attn.chunked.mosaic import pipeline
+from pallas_attn.chunked.mosaic.decay import ChunkMask, visible, with_padding_filled, zero_padding
 from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
 from pallas_attn.chunked.mosaic.schedule import Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.arrays import ceil_div, round_up
 from pallas_attn.core.backend import Backend
 from pallas_attn.delta.algebra import Options
-from pallas_attn.delta.mosaic.solve import INVERSE_SHAPE, QUADRANT, Scale
+from pallas_attn.delta.mosaic.solve import INVERSE_SHAPE, QUADRANT, Scale, inverse_buffers, without_zeros
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, finished, load_vector, per_column, transposed
 from pallas_attn.gpu.mosaic.launch import fits, launch_in_place
@@ -94,12 +94,12 @@ class Advance(NamedTuple):
     scan: "Scan"
     job: Job
     results: Results
-    buffers: "_Buffers"
+    buffers: "Buffers"
 
     def __call__(self, state: jax.Array, watch: Callable[[jax.Array, jax.Array], None] | None = None) -> jax.Array:
         """Runs the steps from `state`. `watch` sees the state after each number of steps, from 0 on."""
         ring = self.buffers.ring
-        ready = ring.loaded if ring.slots.packing is None else self.buffers.cleared
+        ready = ring.loaded if self.buffers.cleared is None else self.buffers.cleared
 
         def run_step(index: jax.Array, state: jax.Array) -> jax.Array:
             plgpu.barrier_wait(ready.at[ring.slot(index)])
@@ -134,19 +134,19 @@ class Scan(NamedTuple):
     scratch_vectors: int = 0  # how many vectors of shared memory the `Plan` needs for each state warpgroup
 
 
-class _Buffers(NamedTuple):
+class Buffers(NamedTuple):
     ring: Ring[Stage]
     scores: Ref
     staging: Ref  # for V_new and the rounded states, on their way out
     scratch: Ref  # vectors for the `Plan` to use
-    cleared: Ref  # barriers: the stage's padding is 0
+    cleared: Ref  # barriers: the stage's padding is 0, and its T is there; None if `loaded` already means that
     scored: Ref  # barriers: the stage's P is in `scores`
 
 
 class Step:
     """A state warpgroup's loads and stores in one step. `stage.values` holds only that warpgroup's columns."""
 
-    def __init__(self, scan: Scan, job: Job, results: Results, buffers: _Buffers, index: jax.Array) -> None:
+    def __init__(self, scan: Scan, job: Job, results: Results, buffers: Buffers, index: jax.Array) -> None:
         self._scan = scan
         self._job = job
         self._results = results
@@ -156,15 +156,23 @@ class Step:
         stage = tma.tiled(buffers.ring.at(index))
         self.stage = stage._replace(values=None if stage.values is None else stage.values.at[self._warpgroup])
 
+    @property
+    def is_paired(self) -> bool:
+        return self._job.state_warpgroups == 2
+
     @functools.cached_property
     def scores(self) -> Ref:
         """P. The first use waits for the score warpgroup."""
         if _has_score_warpgroup(self.stage):
             plgpu.barrier_wait(self._buffers.scored.at[self._buffers.ring.slot(self._index)])
-        return None if self.stage.q is None else self._buffers.scores.at[lax.rem(self._index, _SCORE_SLOTS)]
+        slots = self._buffers.scores
+        return None if slots is None else slots.at[lax.rem(self._index, slots.shape[0])]
 
-    def read_state(self, state: jax.Array, *reads: tuple[Ref, Ref]) -> None:
-        """Starts `accumulator += S^T X^T` for each (accumulator, X), and stores the rounded state if it is wanted."""
+    def read_state(self, state: jax.Array, *reads: tuple[Ref, Ref]) -> jax.Array:
+        """Starts `accumulator += S^T X^T` for each (accumulator, X), and stores the rounded state if it is wanted.
+
+        It returns the rounded state, or above a K of 128 its last columns.
+        """
         key_dim = state.shape[1]
         for columns, part in pipeline.state_blocks(state, key_dim if key_dim <= 128 else WIDTH):
             rounded = part.astype(self.stage.k.dtype)
@@ -174,6 +182,7 @@ class Step:
                 self._store_state(self._job.of_chunk(self._results.states, self._index), rounded, columns)
             if self._results.checkpoints is not None:
                 self._checkpoint(rounded, columns)
+        return rounded
 
     def _store_state(self, destination: Ref, rounded: jax.Array, columns: pl.Slice) -> None:
         """Stages some columns of the state, and after the last of them starts the store to global memory."""
@@ -255,7 +264,7 @@ def _times_inverse(
     inverse: Ref, tile: jax.Array, meanwhile: Callable[[], Result], *, transpose: bool = False
 ) -> tuple[jax.Array, Result]:
     """T X or T^T X, and the result of `meanwhile`, which runs while the tensor cores work."""
-    t11, t00, t10 = (inverse.at[block(index, QUADRANT)] for index in range(3))
+    t11, t00, t10 = (without_zeros(inverse).at[block(index, QUADRANT)] for index in range(3))
     x0, x1 = tile[:, :QUADRANT], tile[:, QUADRANT:]
     if transpose:
         # [T00^T X0 + T10^T X1; T11^T X1]
@@ -283,7 +292,7 @@ def _scores(options: Options, stage: Stage) -> jax.Array:
         log2_decay += jnp.log2(load_vector(stage.scales.at[Scale.QUERY_NORM]))
         column_scale *= per_column(stage.scales.at[Scale.KEY_NORM])
     decay = jnp.exp2(idioms.spread(log2_decay) - per_column(stage.scales.at[Scale.LOG2_DECAY]))
-    return hidden_as_zero(scores * column_scale * decay, stage.packing)
+    return jnp.where(visible(stage.packing), scores * column_scale * decay, 0.0)
 
 
 def _scaled(tile: jax.Array, stage: Stage, scale: Scale) -> jax.Array:
@@ -298,27 +307,57 @@ def _values(stage: Stage) -> jax.Array:
     return idioms.zeros(CHUNK) if stage.values is None else idioms.load_tile(transposed(stage.values))
 
 
-def _output_step(state: jax.Array, step: Step) -> jax.Array:
+def _read_together(state: jax.Array, step: Step) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The decayed S, the scaled Q S and V_new, with the least latency: Q S runs beside the other two products."""
     stage = step.stage
-    dtype = stage.k.dtype
 
     def read(key_reads: Ref, query_reads: Ref) -> tuple[jax.Array, jax.Array, jax.Array]:
         # K S and Q S
         step.read_state(state, (key_reads, stage.k), (query_reads, stage.q))
-        residual = _values(stage) - _scaled(finished(key_reads, pending=1), stage, Scale.READ_KEY)
-        residual = residual.astype(dtype)
+        residual = _residual(stage, finished(key_reads, pending=1))
         if state.shape[1] > 192:  # with a 256-wide state, the registers cannot hold Q S in flight beside T's product
             plgpu.wgmma_wait(0)
+        return _new_values(stage, state, residual, lambda: finished(query_reads, pending=_INVERSE_WGMMAS))
 
-        def meanwhile() -> tuple[jax.Array, jax.Array]:
-            from_state = _scaled(finished(query_reads, pending=_INVERSE_WGMMAS), stage, Scale.READ_QUERY)
-            return _decayed(state, stage), from_state
+    return idioms.with_accumulators(read, CHUNK, CHUNK)
 
-        # V_new = T (V - decay_from_start * K S)
-        v_new, (decayed, from_state) = _times_inverse(stage.inverse, residual, meanwhile)
-        return decayed, from_state, v_new
 
-    state, from_state, v_new = idioms.with_accumulators(read, CHUNK, CHUNK)
+def _read_in_turn(state: jax.Array, step: Step) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same in 40 registers fewer, for a block with two state warpgroups, which hide each other's waits."""
+    stage = step.stage
+
+    def read_keys(key_reads: Ref) -> tuple[jax.Array, jax.Array]:
+        # K S
+        rounded = step.read_state(state, (key_reads, stage.k))
+        return rounded, _residual(stage, finished(key_reads))
+
+    rounded, residual = idioms.with_accumulators(read_keys, CHUNK)
+    # Q S
+    query_reads = idioms.product(rounded, transposed(stage.q))
+    return _new_values(stage, state, residual, lambda: query_reads)
+
+
+def _residual(stage: Stage, key_reads: jax.Array) -> jax.Array:
+    # V - decay_from_start * K S
+    return (_values(stage) - _scaled(key_reads, stage, Scale.READ_KEY)).astype(stage.k.dtype)
+
+
+def _new_values(
+    stage: Stage, state: jax.Array, residual: jax.Array, query_reads: Callable[[], jax.Array]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def meanwhile() -> tuple[jax.Array, jax.Array]:
+        from_state = _scaled(query_reads(), stage, Scale.READ_QUERY)
+        return _decayed(state, stage), from_state
+
+    # V_new = T (V - decay_from_start * K S)
+    v_new, (decayed, from_state) = _times_inverse(stage.inverse, residual, meanwhile)
+    return decayed, from_state, v_new
+
+
+def _output_step(state: jax.Array, step: Step) -> jax.Array:
+    stage = step.stage
+    dtype = stage.k.dtype
+    state, from_state, v_new = (_read_in_turn if step.is_paired else _read_together)(state, step)
 
     def write(out: Ref, state: Ref) -> None:
         rounded = v_new.astype(dtype)
@@ -340,9 +379,9 @@ def _state_step(state: jax.Array, step: Step) -> jax.Array:
     def read(key_reads: Ref) -> jax.Array:
         # K S
         step.read_state(state, (key_reads, stage.k))
-        return _values(stage) - _scaled(finished(key_reads), stage, Scale.READ_KEY)
+        return _residual(stage, finished(key_reads))
 
-    residual = idioms.with_accumulators(read, CHUNK).astype(dtype)
+    residual = idioms.with_accumulators(read, CHUNK)
     # V_new = T (V - decay_from_start * K S)
     v_new, state = _times_inverse(stage.inverse, residual, lambda: _decayed(state, stage))
 
@@ -404,7 +443,7 @@ def _has_score_warpgroup(stage: Stage) -> bool:
     return stage.q is not None or stage.packing is not None
 
 
-def _producer(job: Job, arrays: Stage, results: Results, buffers: _Buffers) -> None:
+def _producer(job: Job, arrays: Stage, results: Results, buffers: Buffers) -> None:
     def loads(step: jax.Array, stage: Stage) -> Loads:
         early = [
             *pipeline.token_copies(job, step, arrays.k, stage.k),
@@ -421,7 +460,7 @@ def _producer(job: Job, arrays: Stage, results: Results, buffers: _Buffers) -> N
     pipeline.produce(job, buffers.ring, loads, store_results)
 
 
-def _score_warpgroup(scan: Scan, job: Job, plan: Plan, buffers: _Buffers) -> None:
+def _score_warpgroup(scan: Scan, job: Job, plan: Plan, buffers: Buffers) -> None:
     ring = buffers.ring
     # P's slot is free once the step that last used it is released. In a ring of two, the load has waited for that.
     waits_for_slot = scan.scores is not None and ring.depth > _SCORE_SLOTS
@@ -451,7 +490,10 @@ def _score_warpgroup(scan: Scan, job: Job, plan: Plan, buffers: _Buffers) -> Non
 # The launch
 
 
-def _buffers(scan: Scan, arrays: Stage, results: Results, state_warpgroups: int, depth: int) -> _Buffers:
+def buffers_for(
+    scan: Scan, arrays: Stage, results: Results, state_warpgroups: int, depth: int, *, solves: bool = False
+) -> Buffers:
+    """In a kernel that `solves`, T and the scales are written to the stages, and not loaded."""
     key_dim = arrays.key_dim
     dtype = arrays.k.dtype
 
@@ -462,20 +504,20 @@ def _buffers(scan: Scan, arrays: Stage, results: Results, state_warpgroups: int,
         q=tiles_for(arrays.q, depth, CHUNK, key_dim),
         k=tiles_for(arrays.k, depth, CHUNK, key_dim),
         values=tiles_for(arrays.values, depth, state_warpgroups, CHUNK, WIDTH),
-        inverse=idioms.tiles((depth, *INVERSE_SHAPE), dtype, columns=QUADRANT),
+        inverse=inverse_buffers(depth, dtype) if solves else idioms.tiles((depth, *INVERSE_SHAPE), dtype, QUADRANT),
         scales=idioms.vectors(depth, arrays.scales.shape[3]),
         packing=None if arrays.packing is None else idioms.vectors(depth, len(ChunkMask)),
     )
     copies = sum(tma.arrivals(tokens, CHUNK, key_dim) for tokens in (arrays.q, arrays.k))
     copies += state_warpgroups * tma.arrivals(arrays.values, CHUNK, WIDTH)
-    copies += len(jax.tree.leaves((arrays.inverse, arrays.scales, arrays.packing)))
+    copies += (0 if solves else 2) + (arrays.packing is not None)
     stores_states = results.states is not None or results.checkpoints is not None
-    return _Buffers(
+    return Buffers(
         ring_of(slots, copies=copies, consumers=state_warpgroups),
-        scores=None if arrays.q is None else idioms.tiles((_SCORE_SLOTS, CHUNK, CHUNK), dtype),
+        scores=None if arrays.q is None else idioms.tiles((1 if solves else _SCORE_SLOTS, CHUNK, CHUNK), dtype),
         staging=tiles_for(arrays.values, state_warpgroups, key_dim // WIDTH, CHUNK, WIDTH) if stores_states else None,
         scratch=idioms.vectors(state_warpgroups, scan.scratch_vectors) if scan.scratch_vectors else None,
-        cleared=plgpu.Barrier(num_barriers=depth),
+        cleared=plgpu.Barrier(num_barriers=depth) if solves or arrays.packing is not None else None,
         scored=plgpu.Barrier(num_barriers=depth),
     )
 
@@ -500,7 +542,7 @@ def launch_scan(
     state_warpgroups = pipeline.count_state_warpgroups(shape, backend.device.cores) if can_pair else 1
 
     def kernel(
-        inputs: tuple[Stage, Schedule | None, ExtraInputs], outputs: tuple[Results, ExtraOutputs], buffers: _Buffers
+        inputs: tuple[Stage, Schedule | None, ExtraInputs], outputs: tuple[Results, ExtraOutputs], buffers: Buffers
     ) -> None:
         arrays, schedule, extra_inputs = inputs
         results, extra_outputs = outputs
@@ -515,7 +557,7 @@ def launch_scan(
 
     q, k, values = pipeline.for_buffers((arrays.q, arrays.k, arrays.values), schedule, backend)
     sizes = arrays._replace(q=q, k=k, values=values)
-    choices = (_buffers(scan, sizes, results, state_warpgroups, depth) for depth in pipeline.DEPTHS)
+    choices = (buffers_for(scan, sizes, results, state_warpgroups, depth) for depth in pipeline.DEPTHS)
     buffers = next(filter(fits, choices))
     blocks = shape.slices // state_warpgroups
     warpgroups = state_warpgroups + _has_score_warpgroup(arrays) + 1
@@ -531,18 +573,14 @@ def scan_from(
     results: Results,
     ends: pipeline.Ends,
     backend: Backend,
-    tokens: single_token.Tokens | None = None,
 ) -> tuple[Results, jax.Array | None]:
-    """Runs each row or job from its initial state. `tokens` are for a schedule whose single tokens have no chunk."""
+    """Runs each row or job from its initial state."""
 
-    def plan(job: Job, inputs: tuple[Ref, single_token.Tokens | None], final: Ref, _: None) -> Plan:
-        initial, tokens = inputs
-
+    def plan(job: Job, initial: Ref, final: Ref, _: None) -> Plan:
         def role(advance: Advance) -> None:
             state = pipeline.initial_state(job, final if ends.is_in_place else initial, arrays.key_dim)
-            state = single_token.step(job, tokens, advance.results.values, state)
             pipeline.store_final_state(job, final, advance(state))
 
         return Plan(role)
 
-    return launch_scan(scan, shape, arrays, schedule, results, plan, (ends.initial, tokens), ends.final, backend)
+    return launch_scan(scan, shape, arrays, schedule, results, plan, ends.initial, ends.final, backend)

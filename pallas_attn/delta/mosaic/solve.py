@@ -7,25 +7,25 @@ In the notation of `delta/algebra.py` (Yang, Kautz and Hatamizadeh, "Gated Delta
 The scan then finds a chunk's new values as V_new = T (V - decay_from_start * K S). Without gates, the W and U of the
 paper's WY representation are beta * T K and beta * T V. No kernel forms them, because T is smaller than either.
 
-The kernel is bound by instruction issue, as a chunk is a chain of nine small products that each need the one before.
-So a block runs up to four identical warpgroups, each on chunks and buffers of its own, and one's arithmetic hides
-another's waits. The blocks are persistent.
+A chunk is a chain of nine small products that each need the one before. So a block runs up to four identical
+warpgroups, each on chunks and buffers of its own, and one's arithmetic hides another's waits. The blocks are
+persistent, and come close to the speed of memory. Where the heads fill the GPU, `solving_scan.py` runs these steps.
 
     warpgroup   work                                        barrier     completes when
     0 to 3      loads, solves and stores its own chunks     loaded      TMA has delivered k (and q, and the chunk mask)
-                                                            left_read   all four warps have read the inverse's operand
 
 One step of a warpgroup:
 
-    1. Wait for `loaded`. Start K K^T, and with l2norm Q Q^T, whose diagonals are the rows' squared norms.
-    2. Sum the gates, and write the `Scale` vectors to shared memory.
-    3. Start loading the next chunk: its gates into registers, and its q and k by TMA once this chunk's are read.
+    1. Start loading the next chunk's gates into registers.
+    2. Wait for `loaded`. Run K K^T, and with l2norm Q Q^T, whose diagonals are the rows' squared norms.
+    3. Sum the gates, write the `Scale` vectors to shared memory, and start loading the next chunk's q and k by TMA.
     4. Invert the triangle in float16, with `chunked.mosaic.inverse`.
     5. Multiply by D, round to the inputs' dtype, and store T and the scales by TMA.
 """
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,8 +37,8 @@ from jax.typing import DTypeLike
 
 from pallas_attn.chunked.decay import FLOOR
 from pallas_attn.chunked.mosaic import inverse
-from pallas_attn.chunked.mosaic.decay import ChunkMask, Decay, hidden_as_zero, summed_log2
-from pallas_attn.chunked.mosaic.pipeline import Worker, for_buffers
+from pallas_attn.chunked.mosaic.decay import ChunkMask, Decay, summed_log2, visible, zero_padding
+from pallas_attn.chunked.mosaic.pipeline import Copy, Worker, for_buffers
 from pallas_attn.chunked.mosaic.schedule import Gates, Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, dithered
@@ -49,7 +49,7 @@ from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column,
 from pallas_attn.gpu.mosaic.launch import fits, launch
 from pallas_attn.gpu.refs import Ref
 
-MOST_WARPGROUPS = 4
+MOST_WARPGROUPS = 4  # l2norm takes one fewer, as it needs more than the 128 registers that four can have
 
 # T is lower triangular, and the scans that read it are bound by memory bandwidth. So its zero quadrant is not stored:
 #
@@ -95,7 +95,7 @@ class Solved(NamedTuple):
 
     inverse: Ref  # T: [batch, heads, chunks, *INVERSE_SHAPE]
     scales: Ref  # [batch, heads, chunks, Scale, CHUNK]
-    log_decay_chunk: Ref  # [batch, heads, chunks]: the log of `Scale.DECAY_CHUNK`
+    log_decay_chunk: Ref  # [batch, heads, chunks]: the log of `Scale.DECAY_CHUNK`, which only a split needs
 
 
 class _Buffers(NamedTuple):
@@ -104,7 +104,7 @@ class _Buffers(NamedTuple):
     tokens: Tokens
     scales: Ref
     inverse: Ref  # T, on its way out
-    inverting: inverse.Buffers
+    inverting: Ref
     loaded: Ref
 
 
@@ -141,8 +141,13 @@ def _fill_scales(
     return decay_chunk
 
 
-def _lower_triangle(options: Options, tokens: Tokens, scales: Ref) -> tuple[jax.Array, jax.Array]:
-    """Fills the scales, and returns -strict(K K^T) beta and decay_chunk."""
+def lower_triangle(
+    options: Options, tokens: Tokens, scales: Ref, after_reading: Callable[[], None] = lambda: None
+) -> tuple[jax.Array, jax.Array]:
+    """Fills the scales, and returns -strict(K K^T) beta and decay_chunk. The padding of k must be zeros.
+
+    `after_reading` may overwrite q and k.
+    """
 
     def products(gram: Ref, query_gram: Ref = None) -> tuple[jax.Array, jax.Array | None]:
         if options.l2norm:
@@ -156,11 +161,12 @@ def _lower_triangle(options: Options, tokens: Tokens, scales: Ref) -> tuple[jax.
 
     gram, query_squares = idioms.with_accumulators(products, *[CHUNK] * (1 + options.l2norm))
     decay_chunk = _fill_scales(options.scale, tokens, scales, gram, query_squares)
+    after_reading()
     weight = -per_column(scales.at[Scale.BETA])
     if options.l2norm:
         gram = gram * per_row(scales.at[Scale.KEY_NORM])
         weight = weight * per_column(scales.at[Scale.KEY_NORM])
-    return hidden_as_zero(gram * weight, tokens.packing, strictly=True), decay_chunk
+    return jnp.where(visible(tokens.packing, strictly=True), gram * weight, 0.0), decay_chunk
 
 
 def _decayed_inverse(lower: jax.Array, log2_decay: Ref, dtype: DTypeLike) -> jax.Array:
@@ -172,19 +178,36 @@ def _decayed_inverse(lower: jax.Array, log2_decay: Ref, dtype: DTypeLike) -> jax
     row, _ = idioms.indices()
     below = dithered(lower * decay, row, dtype).astype(dtype)
     # The identity is built from one 16-bit 16 x 16 block, so that it takes few registers between chunks.
-    row, column = idioms.indices(16)
+    (row, column), warp = idioms.indices(16), idioms.fresh_warps(16)
     ones = jnp.where(row & 15 == column, 1.0, 0.0).astype(dtype)
-    return below + jnp.concatenate([ones * jnp.where(row >> 4 == n, 1.0, 0.0).astype(dtype) for n in range(4)], 1)
+    return below + jnp.concatenate([ones * jnp.where(warp == n, 1.0, 0.0).astype(dtype) for n in range(4)], 1)
 
 
-def _stage_inverse(tile: jax.Array, buffer: Ref) -> Ref:
-    """Writes T to shared memory as [0; T11; T00; T10], and returns the view without the zeros.
+def inverse_buffers(count: int, dtype: DTypeLike) -> Ref:
+    """Shared memory for `stage_inverse`."""
+    return idioms.tiles((count, 2 * CHUNK, QUADRANT), dtype, columns=QUADRANT)
 
-    A warpgroup can only store all 64 rows of a tile, so the zero quadrant is written too.
-    """
+
+def stage_inverse(lower: jax.Array, scales: Ref, buffer: Ref) -> None:
+    """Writes T to shared memory as [0; T11; T00; T10], since a warpgroup can only store all 64 rows of a tile."""
+    tile = _decayed_inverse(lower, scales.at[Scale.LOG2_DECAY], buffer.dtype)
     buffer[block(0)] = tile[:, QUADRANT:]
     buffer[block(1)] = tile[:, :QUADRANT]
-    return buffer.at[pl.ds(QUADRANT, INVERSE_SHAPE[0])]
+    plgpu.commit_smem()
+
+
+def without_zeros(buffer: Ref) -> Ref:
+    """The part of a buffer that has `INVERSE_SHAPE`."""
+    rows, _ = INVERSE_SHAPE
+    return buffer.at[pl.ds(buffer.shape[0] - rows, rows)]
+
+
+def store_gates(gates: Gates, g_buffer: Ref, beta_buffer: Ref) -> None:
+    g, beta = gates.without_padding()
+    # Every term of dg has the factor exp(g), so a gate below the floor gets its gradient of 0 with no mask.
+    idioms.store_plain(g_buffer, jnp.where(g < FLOOR, FLOOR, g))
+    assert beta is not None
+    idioms.store_plain(beta_buffer, beta)
 
 
 def _kernel(
@@ -204,40 +227,39 @@ def _kernel(
             if options.l2norm:
                 chunk.tile(arrays.q, key_head).load(buffers.tokens.q, buffers.loaded)
             chunk.tile(arrays.k, key_head).load(buffers.tokens.k, buffers.loaded)
-            if arrays.packing is not None:
-                packing = arrays.packing.at[chunk.row, chunk.number]
-                plgpu.copy_gmem_to_smem(packing, buffers.tokens.packing, buffers.loaded)
+
+    def load_packing(step: jax.Array, buffers: _Buffers) -> None:
+        if arrays.packing is not None:
+            chunk, _ = worker.place_of(step)
+            copy = Copy(arrays.packing.at[chunk.row, chunk.number], buffers.tokens.packing)
+            pl.when(step < worker.steps)(lambda: copy.load(buffers.loaded))
 
     def load_gates(step: jax.Array) -> Gates:
         return Gates.load(*worker.place_of(step), arrays.g, arrays.beta, arrays.packing, options.backend)
 
-    def store_gates(gates: Gates, buffers: _Buffers) -> None:
-        g, beta = gates.without_padding()
-        # Every term of dg has the factor exp(g), so a gate below the floor gets its gradient of 0 with no mask.
-        idioms.store_plain(buffers.tokens.g, jnp.where(g < FLOOR, FLOOR, g))
-        assert beta is not None
-        idioms.store_plain(buffers.tokens.beta, beta)
-
     first = idioms.select_buffers(all_buffers, warpgroup)
     load_tokens(jnp.int32(0), first)
-    store_gates(load_gates(jnp.int32(0)), first)
+    load_packing(jnp.int32(0), first)
+    store_gates(load_gates(jnp.int32(0)), first.tokens.g, first.tokens.beta)
     plgpu.commit_smem()
 
     @pl.loop(0, worker.steps)
     def _(step: jax.Array) -> None:
         buffers = idioms.select_buffers(all_buffers, warpgroup)
         (row, chunk, *_), head = worker.place_of(step)
-        plgpu.barrier_wait(buffers.loaded)
-        lower, decay_chunk = _lower_triangle(options, tma.tiled(buffers.tokens), buffers.scales)
-        results.log_decay_chunk[row, head, chunk] = jnp.log(decay_chunk)
         next_gates = load_gates(step + 1)
-        lower = inverse.invert_unit_lower(lower, buffers.inverting, lambda: load_tokens(step + 1, buffers))
-        store_gates(next_gates, buffers)
-        staged = _stage_inverse(
-            _decayed_inverse(lower, buffers.scales.at[Scale.LOG2_DECAY], arrays.k.dtype), buffers.inverse
+        plgpu.barrier_wait(buffers.loaded)
+        tokens = tma.tiled(buffers.tokens)
+        if tokens.packing is not None:
+            zero_padding(tokens.packing, tokens.k)
+        lower, decay_chunk = lower_triangle(options, tokens, buffers.scales, lambda: load_tokens(step + 1, buffers))
+        results.log_decay_chunk[row, head, chunk] = jnp.log(decay_chunk)
+        lower = inverse.invert_unit_lower(
+            lower, buffers.inverting, options.backend, lambda: load_packing(step + 1, buffers)
         )
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staged, results.inverse.at[row, head, chunk])
+        store_gates(next_gates, tokens.g, tokens.beta)
+        stage_inverse(lower, buffers.scales, buffers.inverse)
+        plgpu.copy_smem_to_gmem(without_zeros(buffers.inverse), results.inverse.at[row, head, chunk])
         plgpu.copy_smem_to_gmem(buffers.scales, results.scales.at[row, head, chunk])
 
     plgpu.wait_smem_to_gmem(0)
@@ -252,27 +274,32 @@ def _buffers(arrays: Tokens, warpgroups: int) -> _Buffers:
     return _Buffers(
         Tokens(None if arrays.q is None else tokens, tokens, gate, gate, packing),
         scales=idioms.vectors(warpgroups, _count_scales(l2norm=arrays.q is not None)),
-        inverse=idioms.tiles((warpgroups, 2 * CHUNK, QUADRANT), arrays.k.dtype, columns=QUADRANT),
+        inverse=inverse_buffers(warpgroups, arrays.k.dtype),
         inverting=inverse.buffers_for(warpgroups),
         loaded=plgpu.Barrier(num_arrivals=copies, num_barriers=warpgroups),
     )
 
 
-def solve(arrays: Tokens, schedule: Schedule | None, options: Options) -> Solved:
-    """Launches the kernel, with as many warpgroups in a block as there are chunks for and shared memory holds."""
+def results_for(arrays: Tokens, schedule: Schedule | None, options: Options) -> Solved:
+    """The shapes of the results."""
     batch, time, heads = arrays.g.shape
     chunks = ceil_div(time, CHUNK) if schedule is None else schedule.chunks
-    arrays = arrays._replace(q=arrays.q if options.l2norm else None)
-    q, k = for_buffers((arrays.q, arrays.k), schedule, options.backend)
-    buffers_for = functools.partial(_buffers, arrays._replace(q=q, k=k))
-    results = Solved(
+    return Solved(
         jax.ShapeDtypeStruct((batch, heads, chunks, *INVERSE_SHAPE), arrays.k.dtype),
         jax.ShapeDtypeStruct((batch, heads, chunks, _count_scales(options.l2norm), CHUNK), jnp.float32),
         jax.ShapeDtypeStruct((batch, heads, chunks), jnp.float32),
     )
-    items = batch * heads * chunks
+
+
+def solve(arrays: Tokens, schedule: Schedule | None, options: Options) -> Solved:
+    """Launches the kernel, with as many warpgroups in a block as there are chunks for and shared memory holds."""
+    results = results_for(arrays, schedule, options)
+    arrays = arrays._replace(q=arrays.q if options.l2norm else None)
+    q, k = for_buffers((arrays.q, arrays.k), schedule, options.backend)
+    buffers_for = functools.partial(_buffers, arrays._replace(q=q, k=k))
+    items = results.log_decay_chunk.size
     cores = options.backend.device.cores
-    most = min(MOST_WARPGROUPS, ceil_div(items, cores))
+    most = min(MOST_WARPGROUPS - options.l2norm, ceil_div(items, cores))
     warpgroups = next(count for count in range(most, 0, -1) if fits(buffers_for(count)))
     blocks = min(cores, ceil_div(items, warpgroups))
     kernel = functools.partial(_kernel, options, blocks)

@@ -73,6 +73,11 @@ def fresh_columns(columns: int) -> jax.Array:
     return jnp.concatenate([column + start for start in range(0, columns, 8)], 1)
 
 
+def fresh_warps(columns: int) -> jax.Array:
+    """The warp that holds each entry, which is its row // 16, rebuilt at each use as in `triangle`."""
+    return jnp.concatenate([lax.optimization_barrier(indices(8)[0] >> 4)] * (columns // 8), 1)
+
+
 def is_ref(node: object) -> bool:
     """A view of a ref is a pytree itself, and a record of refs may have an `at` too."""
     return hasattr(node, "at") and not isinstance(node, tuple)
@@ -122,10 +127,12 @@ def per_column(ref: Ref) -> jax.Array:
 
 def keep_rows(real: Ref, buffer: Ref) -> None:
     """Clears the rows where `real` is 0, which may hold NaN: wgmma would spread it even at a weight of 0."""
+    # A bit mask clears two entries with one instruction, where a select would unpack them.
+    mask = lax.optimization_barrier(jnp.where(per_row(real, 8) > 0, -1, 0).astype(jnp.int16))
     for part in range(buffer.shape[1] // WIDTH):
         view = buffer.at[:, block(part)]
-        tile = plgpu.load(view, layout=TILE)
-        view[...] = jnp.where(per_row(real) > 0, tile, jnp.zeros_like(tile))
+        bits = lax.bitcast_convert_type(plgpu.load(view, layout=TILE), jnp.int16)
+        view[...] = lax.bitcast_convert_type(bits & jnp.concatenate([mask] * (WIDTH // 8), 1), buffer.dtype)
 
 
 def narrow(tile: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -103,7 +103,7 @@ def _forward(
     backend = options.backend
     q, k, v = (tma.operand(tokens, backend) for tokens in (inputs.q, inputs.k, inputs.v))
     g = resize(inputs.g, {3: _gate_channels(inputs.k)})
-    steps_single_tokens = not is_differentiated and single_token.is_possible(inputs.v)
+    steps_single_tokens = not is_differentiated and single_token.has_work(layout.documents, inputs.v)
     packing, schedule = laid_out(layout.documents, g.shape[1], steps_single_tokens=steps_single_tokens)
     solved = solve.solve(
         solve.SolveInputs(q, k, g, inputs.beta, packing, schedule),
@@ -120,15 +120,17 @@ def _forward(
     wanted = _wanted(arrays, states=is_differentiated)
     if is_differentiated and inputs.beta is not None:
         wanted = wanted._replace(v_new=pipeline.unpacked_like(v, schedule))
-    matrices = tokens = None
-    if schedule is not None and steps_single_tokens:
-        tokens = single_token.Tokens(q, k, v, g, inputs.beta, options.scale, options.l2norm)
+    matrices = None
     if schedule is None and shape.spans > 1:
         parts = split.Parts(shape, backend)
         matrices, offsets = parts.maps(arrays)
         results, final = parts.scan(scan.OUTPUTS, arrays, matrices, offsets, wanted, ends)
     else:
-        results, final = scan.scan_from(scan.OUTPUTS, shape, arrays, schedule, wanted, ends, backend, tokens)
+        results, final = scan.scan_from(scan.OUTPUTS, shape, arrays, schedule, wanted, ends, backend)
+    if schedule is not None and steps_single_tokens:
+        tokens = single_token.Tokens(q, k, v, g, inputs.beta, options.scale, options.l2norm)
+        out, final = single_token.add_to(results.tiles, final, tokens, shape, schedule, ends, backend)
+        results = ScanResults(out)
     saved = _Saved(solved, packing, schedule, matrices, results.v_new, results.states)
     return (tma.result(results.tiles, like=inputs.v), final), saved
 

@@ -41,7 +41,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.chunked.mosaic import pipeline, single_token
+from pallas_attn.chunked.mosaic import pipeline
 from pallas_attn.chunked.mosaic.decay import ChunkMask, with_padding_filled
 from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
 from pallas_attn.chunked.mosaic.schedule import Schedule
@@ -267,15 +267,12 @@ def scan_from(
     wanted: ScanResults,
     ends: pipeline.Ends,
     backend: Backend,
-    tokens: single_token.Tokens | None = None,
 ) -> tuple[ScanResults, jax.Array | None]:
-    """Runs each span from its initial state. `tokens` are for a schedule whose single tokens have no chunk."""
+    """Runs each span from its initial state."""
 
-    def role(
-        job: Job, advance: Advance, inputs: tuple[Ref, single_token.Tokens | None], outputs: tuple[ScanResults, Ref]
-    ) -> None:
-        (initial, tokens), (results, final) = inputs, outputs
+    def role(job: Job, advance: Advance, initial: Ref, outputs: tuple[ScanResults, Ref]) -> None:
+        _, final = outputs
         state = pipeline.initial_state(job, final if ends.is_in_place else initial, arrays.key_dim)
-        pipeline.store_final_state(job, final, advance(single_token.step(job, tokens, results.tiles, state)))
+        pipeline.store_final_state(job, final, advance(state))
 
-    return launch_scan(scan, shape, arrays, schedule, wanted, role, (ends.initial, tokens), ends.final, backend)
+    return launch_scan(scan, shape, arrays, schedule, wanted, role, ends.initial, ends.final, backend)

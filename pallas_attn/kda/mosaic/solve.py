@@ -26,7 +26,6 @@ exponentials, and every level is a chain of two wgmmas that the warpgroup has to
 
     barrier     arrives                       waits
     loaded      TMA, with a chunk's q and k   the warpgroup that asked for them
-    left_read   see `chunked/mosaic/inverse.py`
 
 One chunk, whose gates are already in registers:
 
@@ -124,7 +123,7 @@ class _Buffers(NamedTuple):
     x: Ref  # a level's X
     column_weights: Ref  # what the columns of Z are multiplied by: first for P^T, then for the matrix to invert
     staging: Ref  # up to three result tiles, which TMA stores from here
-    inverting: inverse.Buffers | None
+    inverting: Ref  # None for GLA
     loaded: Ref
 
 
@@ -258,7 +257,7 @@ def _level_span(number: jax.Array) -> jax.Array:
 
 
 def _decays(span: jax.Array, gates: Ref, strip: int) -> jax.Array:
-    """The decays of 64 channels. With q and k live, more would not fit in registers."""
+    """The decays of 64 channels."""
     # exp(span g)
     return jnp.exp2(idioms.product(span, gates.at[:, block(strip)]))
 
@@ -294,9 +293,10 @@ def _pairs(q: _Rows, k: _Rows, diagonal: jax.Array, buffers: _Buffers) -> jax.Ar
     def level_product(number: jax.Array) -> jax.Array:
         plgpu.commit_smem()  # every warp is done with the last level's X
         y = []
-        span = _level_span(number)
+        # span g, for all channels at once, so that the warpgroup waits only once
+        log2_factors = idioms.product(_level_span(number), buffers.gates)
         for strip in range(len(k.unit)):
-            factor = _decays(span, buffers.gates, strip).astype(jnp.float16)
+            factor = jnp.exp2(log2_factors[:, strip * WIDTH : (strip + 1) * WIDTH]).astype(jnp.float16)
             x = factor * _q_or_k(number, q.unit[strip], k.unit[strip])
             buffers.x[:, block(strip)] = x
             y.append(factor * k.unit[strip] if keys_read else x)
@@ -307,10 +307,10 @@ def _pairs(q: _Rows, k: _Rows, diagonal: jax.Array, buffers: _Buffers) -> jax.Ar
     return _over_levels(level_product, diagonal) * spread(k.weight)
 
 
-def _invert(lower: jax.Array, buffers: _Buffers) -> jax.Array:
+def _invert(backend: Backend, lower: jax.Array, buffers: _Buffers) -> jax.Array:
     """(I - lower)^-1 - I."""
     assert buffers.inverting is not None
-    return inverse.invert_unit_lower(lower, buffers.inverting, rebuilds_masks=True)
+    return inverse.invert_unit_lower(lower, buffers.inverting, backend, rebuilds_masks=True)
 
 
 # The same for a chunk with a positive gate, where F, Z and T may be far beyond the range of float16
@@ -495,7 +495,7 @@ def _kernel(
         else:
             _store_tiles(buffers.staging, [(scores, solved.scores)])
             next_gates = load_gates(step + 1)
-            _store_inverse(pairs, _invert, buffers, solved)
+            _store_inverse(pairs, functools.partial(_invert, backend), buffers, solved)
         return next_gates
 
     def solve_again_if_growing(step: jax.Array) -> None:

@@ -44,9 +44,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.chunked.mosaic.decay import ChunkMask, packing_of, zero_padding
-from pallas_attn.chunked.mosaic.pipeline import DEPTHS
-from pallas_attn.chunked.packing import CHUNK, Documents
+from pallas_attn.chunked.mosaic.decay import ChunkMask, zero_padding
+from pallas_attn.chunked.mosaic.pipeline import DEPTHS, for_buffers
+from pallas_attn.chunked.mosaic.schedule import Chunk, Schedule, laid_out
+from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.arrays import unravel
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_tile, load_vector, per_column, per_row, spread, transposed
@@ -138,6 +139,7 @@ def _buffers(shared: _Shared, arrays: _Stage, columns: int, depth: int) -> _Buff
 class _KernelInputs(NamedTuple):
     shared: _Shared
     arrays: _Stage
+    schedule: Schedule | None
 
 
 class _Block:
@@ -155,12 +157,13 @@ class _Block:
         self.steps = heads // self.sums
         place = unravel(lax.axis_index("block"), batch, chunks, self.sums, key_dim // self.width)
         self.row, self.chunk, self.sum, self.part = place
+        self.place = Chunk.at(inputs.schedule, self.row, self.chunk)
 
     def head(self, step: jax.Array) -> jax.Array:
         return self.sum * self.steps + step
 
     def tokens(self, ref: Ref, head: jax.Array, first_column: int | jax.Array = 0) -> tma.Tile:
-        return tma.Tile(ref, self.row, self.chunk * CHUNK, head, first_column)
+        return self.place.tile(ref, head, first_column)
 
     def own_columns(self, ref: Ref) -> tma.Tile:
         """The block's tile of q, k or their gradients."""
@@ -171,7 +174,7 @@ class _Block:
 
 
 def _producer(this: _Block) -> None:
-    (shared, arrays), ring = this.inputs, this.for_tma.ring
+    shared, arrays, ring = this.inputs.shared, this.inputs.arrays, this.for_tma.ring
     barrier, buffers = this.for_tma.barriers.shared, this.for_tma.shared
     this.own_columns(shared.q).load(buffers.q, barrier)
     this.own_columns(shared.k).load(buffers.k, barrier)
@@ -291,14 +294,13 @@ def launch_gradients(
     """It takes the arguments of the scan for dq, whose queries are dO, keys v, values k and primal q."""
     assert given.chunk_states is not None and given.d_states is not None
     for_tma = functools.partial(tma.operand, backend=scan.backend)
-    assert isinstance(layout, Documents)
+    packing, schedule = laid_out(layout, given.keys.shape[1], steps_single_tokens=False)
     q, k, v, d_out = map(for_tma, (given.primal, given.values, given.keys, given.queries))
-    inputs = _KernelInputs(
-        _Shared(q, k, packing_of(layout)), _Stage(d_out, v, given.chunk_states.kv, given.d_states.kv, factors)
-    )
+    shared, arrays = _Shared(q, k, packing), _Stage(d_out, v, given.chunk_states.kv, given.d_states.kv, factors)
     batch, chunks, _, value_dim, key_dim = given.d_states.kv.shape
     columns = 2 * WIDTH if key_dim % (2 * WIDTH) == 0 and value_dim == WIDTH else WIDTH
-    buffers = next(filter(fits, (_buffers(*inputs, columns, depth) for depth in DEPTHS)))
+    q, v = for_buffers((q, v), schedule, scan.backend)
+    buffers = next(filter(fits, (_buffers(shared._replace(q=q), arrays._replace(v=v), columns, n) for n in DEPTHS)))
     gradient = jax.eval_shape(for_tma, wanted.out)
     outputs = as_partial_sums(wanted, factors, of_delta=0, of_dg=key_dim // columns)._replace(out=gradient, dk=gradient)
 
@@ -309,5 +311,6 @@ def launch_gradients(
         take_roles(*sides, Role(score, 168), Role(producer, 24))
 
     blocks = batch * chunks * gradient.shape[2] * (key_dim // columns)
+    inputs = _KernelInputs(shared, arrays, schedule)
     outputs = launch(body, "linear_group_gradients", inputs, outputs, buffers, blocks, 4, scan.backend)
     return outputs._replace(out=tma.result(outputs.out, wanted.out), dk=tma.result(outputs.dk, wanted.dk))

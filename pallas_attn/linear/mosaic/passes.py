@@ -1,25 +1,25 @@
 """Linear attention on Mosaic GPU: chooses one of the four Hopper kernels for each scan of `linear/passes.py`."""
 
+import functools
+
 import jax
 
-from pallas_attn.chunked.packing import CHUNK, Documents
+from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 from pallas_attn.linear import passes
-from pallas_attn.linear.algebra import Inputs, Options, State
 from pallas_attn.linear.mosaic import gradients, group_gradients, normalize, pipeline
 from pallas_attn.linear.mosaic import scan as plain_scan
 from pallas_attn.linear.scan import Layout, Scan, ScanInputs, ScanKernel, ScanOutputs, Tiling
 
 
-def _launch(scan: Scan, arrays: ScanInputs, factors: jax.Array, documents: Layout, wanted: ScanOutputs) -> ScanOutputs:
-    assert isinstance(documents, Documents)  # this module offers no `run_ragged`
+def _launch(scan: Scan, arrays: ScanInputs, factors: jax.Array, layout: Layout, wanted: ScanOutputs) -> ScanOutputs:
     if arrays.chunk_states is not None:
-        return group_gradients.launch_gradients(scan, arrays, factors, documents, wanted)
+        return group_gradients.launch_gradients(scan, arrays, factors, layout, wanted)
     if arrays.d_states is not None:
-        return pipeline.launch_scan(gradients.KERNEL, scan, arrays, factors, documents, wanted)
+        return pipeline.launch_scan(gradients.KERNEL, scan, arrays, factors, layout, wanted)
     if scan.computes_delta:
-        return pipeline.launch_scan(normalize.KERNEL, scan, arrays, factors, documents, wanted)
-    return pipeline.launch_scan(plain_scan.KERNEL, scan, arrays, factors, documents, wanted)
+        return pipeline.launch_scan(normalize.KERNEL, scan, arrays, factors, layout, wanted)
+    return pipeline.launch_scan(plain_scan.KERNEL, scan, arrays, factors, layout, wanted)
 
 
 _KERNEL = ScanKernel(
@@ -31,6 +31,5 @@ _KERNEL = ScanKernel(
     max_dim_for_delta=normalize.MAX_HEAD_DIM,
 )
 
-
-def run(inputs: Inputs, segment_ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
-    return passes.run(_KERNEL, inputs, segment_ids, options)
+run = functools.partial(passes.run, _KERNEL)
+run_ragged = functools.partial(passes.run_ragged, _KERNEL)

@@ -17,13 +17,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.chunked.mosaic import pipeline
-from pallas_attn.chunked.mosaic.decay import ChunkMask, packing_of, zero_padding
+from pallas_attn.chunked.mosaic.decay import ChunkMask, with_padding_filled, zero_padding
 from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
+from pallas_attn.chunked.mosaic.schedule import Schedule, laid_out
 from pallas_attn.chunked.packing import CHUNK, Documents
+from pallas_attn.chunked.ragged import RaggedBatch, Status, unused_output
 from pallas_attn.core.arrays import resize, round_up
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_tile, per_column, spread, transposed
-from pallas_attn.gpu.mosaic.launch import Role, fits, launch, take_roles
+from pallas_attn.gpu.mosaic.launch import Role, fits, launch_in_place, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.linear import algebra
@@ -180,7 +182,7 @@ def _buffers(layout: Layout, own: Own) -> Buffers[Own]:
 
 class KernelInputs(NamedTuple):
     arrays: Stage
-    limits: Ref  # from `pipeline.limits_of`; None is the whole row
+    limits: Schedule | Ref  # or from `pipeline.limits_of`; None is the whole row
     state: Ref
     k_sum: Ref
     d_states: ChunkStates | None
@@ -232,8 +234,9 @@ class Block(NamedTuple, Generic[Own]):
 
     def padded_tiles(self, stage: Stage, owner: Index) -> list[Ref]:
         """A state warpgroup's buffers that hold the caller's own arrays, whose padding may hold anything."""
-        given = self.inputs.arrays.tiles
-        pairs = (given.values, stage.tiles.values), (given.primal, stage.tiles.primal)
+        pairs = list(zip(self.inputs.arrays.tiles, stage.tiles, strict=True))
+        if self.job.sequence is None:  # A saved output is 0 at padding, unless that is the next sequence.
+            pairs = pairs[:2]
         return [buffer.at[owner] for array, buffer in pairs if array is not None]
 
     def k_sum_strips(self) -> list[tuple[Ref, pl.Slice]]:
@@ -313,6 +316,8 @@ class StateStep(Generic[Own]):
         """Overwrites the values, and then the primal, with results that the producer will store."""
         self.wait_for_scores()  # the score warpgroup must have finished reading the stage
         for tile, buffer in zip(tiles, (self.stage.tiles.values, self.stage.tiles.primal), strict=False):
+            if self.block.job.sequence is not None:
+                tile = with_padding_filled(tile, self.stage.packing, is_gradient=self.scan.is_gradient)
             transposed(buffer)[...] = tile.astype(buffer.dtype)
         plgpu.commit_smem()
 
@@ -413,20 +418,38 @@ def _producer(this: Block[Own]) -> None:
     pipeline.produce(job, ring, loads, store_results)
 
 
+def _initial_k_sum(job: Job, k_sum: Ref, columns: pl.Slice) -> jax.Array:
+    def load() -> jax.Array:
+        return idioms.load_vector(job.of_span(k_sum).at[columns])
+
+    if job.sequence is None:
+        return load()
+    zeros = plgpu.layout_cast(jnp.zeros(WIDTH, jnp.float32), idioms.PER_ROW)
+    return lax.cond(job.sequence.status == Status.FROM_STATE, lambda: zeros + load(), lambda: zeros)
+
+
+def _store_final_k_sum(this: Block[Own], buffer: Ref, columns: pl.Slice) -> None:
+    """The result has a row for each span, even where the initial z came from a pool."""
+    job, final, k_sum = this.job, this.outputs.k_sum, idioms.load_vector(buffer)
+    # In the forward pass every block of a head holds the same z, so only the first stores it.
+    stores = job.leads_group(final) & ((this.scan.normalizer is not Normalizer.FORWARD) | (job.part == 0))
+    if job.sequence is not None:
+        stores &= job.sequence.slot >= 0
+        k_sum += 0.0 if this.scan.is_gradient else unused_output(job.sequence.status)
+    place = job.row, job.span, job.head_of(final.shape[2]), columns
+    pl.when(stores)(lambda: idioms.store_plain(final.at[place], k_sum))
+
+
 @contextlib.contextmanager
 def _holding_k_sum(this: Block[Own], *normalizers: Normalizer) -> Iterator[None]:
     """If the scan has one of these normalizers, loads the warpgroup's z or dz first, and stores it at the end."""
-    job, final = this.job, this.outputs.k_sum
     pieces = this.k_sum_strips() if this.scan.normalizer in normalizers else []
     for buffer, columns in pieces:
-        idioms.store_plain(buffer, idioms.load_vector(job.of_span(this.inputs.k_sum).at[columns]))
+        idioms.store_plain(buffer, _initial_k_sum(this.job, this.inputs.k_sum, columns))
     plgpu.commit_smem()
     yield
-    for buffer, columns in () if final is None else pieces:
-        # In the forward pass every block of a head holds the same z, so only the first stores it.
-        is_own = (this.scan.normalizer is not Normalizer.FORWARD) | (job.part == 0)
-        store = functools.partial(idioms.store_plain, job.of_span(final).at[columns], idioms.load_vector(buffer))
-        pl.when(job.leads_group(final) & is_own)(store)
+    for buffer, columns in () if this.outputs.k_sum is None else pieces:
+        _store_final_k_sum(this, buffer, columns)
 
 
 def _score_slots(buffers: Buffers[Own]) -> int | None:
@@ -525,18 +548,29 @@ def _take_roles(kernel: Kernel[Own], this: Block[Own]) -> None:
 
 
 def launch_scan(
-    kernel: Kernel[Own], scan: Scan, given: ScanInputs, factors: jax.Array, documents: Documents, wanted: ScanOutputs
+    kernel: Kernel[Own],
+    scan: Scan,
+    given: ScanInputs,
+    factors: jax.Array,
+    sequences: Documents | RaggedBatch,
+    wanted: ScanOutputs,
 ) -> ScanOutputs:
     batch, heads, value_dim = size_of(wanted)
-    shape = Shape(batch, documents.spans, heads, padded_dim(value_dim))
+    packing, schedule = laid_out(sequences, given.queries_or_keys.shape[1], steps_single_tokens=False)
+    spans = sequences.spans if isinstance(sequences, Documents) else sequences.count + 1
+    shape = Shape(batch, spans, heads, padded_dim(value_dim))
     for_tma = functools.partial(tma.operand, backend=scan.backend)
     tiles = ValueTiles(given.values, given.primal, given.saved_out, given.saved_out_lo)
     queries, keys, tiles = jax.tree.map(for_tma, (given.queries, given.keys, tiles))
-    arrays = Stage(queries, keys, tiles, factors, packing_of(documents))
+    arrays = Stage(queries, keys, tiles, factors, packing)
     if pairs_heads := kernel.pairs_heads(scan, shape, given):
         shape = shape._replace(heads=heads // 2, value_dim=2 * WIDTH)
-    limits = None if documents.bounds is None else pipeline.limits_of(documents.bounds, shape.heads)
-    inputs = KernelInputs(arrays, limits, given.state, given.k_sum, given.d_states)
+    limits: Ref = schedule
+    if schedule is None and sequences.bounds is not None:
+        limits = pipeline.limits_of(sequences.bounds, shape.heads)
+    is_pool = isinstance(sequences, RaggedBatch) and sequences.slots is not None
+    ends = pipeline.Ends.of(given.state, wanted.state, is_pool=is_pool)
+    inputs = KernelInputs(arrays, limits, ends.initial, given.k_sum, given.d_states)
 
     warpgroups = kernel.count_state_warpgroups(scan, shape, padded_dim(arrays.queries_or_keys.shape[3]), wanted)
     column_blocks = shape.value_dim // WIDTH
@@ -544,16 +578,21 @@ def launch_scan(
     # Each state warpgroup stores a partial sum of delta and of dg. So does each block's score warpgroup, of dg.
     outputs = as_partial_sums(
         wanted, factors, of_delta=column_blocks, of_dg=column_blocks + column_blocks // warpgroups
-    )._replace(out=out, out_lo=out_lo, dk=dk)
-    layouts = (Layout(scan, arrays, outputs, warpgroups, depth, pairs_heads) for depth in kernel.depths)
+    )._replace(out=out, out_lo=out_lo, dk=dk, state=ends.final)
+    tokens = queries, keys, tiles, out, out_lo
+    queries, keys, tiles, out, out_lo = pipeline.for_buffers(tokens, schedule, scan.backend)
+    sizes = arrays._replace(queries=queries, keys=keys, tiles=tiles), outputs._replace(out=out, out_lo=out_lo)
+    layouts = (Layout(scan, *sizes, warpgroups, depth, pairs_heads) for depth in kernel.depths)
     buffers = next(filter(fits, (_buffers(layout, kernel.own_buffers(layout, given.d_states)) for layout in layouts)))
 
     def body(inputs: KernelInputs, outputs: ScanOutputs, buffers: Buffers[Own]) -> None:
         job = Job(shape, warpgroups, inputs.limits, chunks=factors.shape[2], reverse=scan.reverse)
+        inputs = inputs._replace(state=outputs.state) if ends.is_in_place else inputs
         _take_roles(kernel, Block(scan, job, inputs, outputs, buffers, pairs_heads))
 
     roles = warpgroups + _has_score_warpgroup(scan, arrays) + 1
-    outputs = launch(body, scan.name, inputs, outputs, buffers, shape.slices // warpgroups, roles, scan.backend)
+    blocks = shape.slices // warpgroups
+    outputs = launch_in_place(body, scan.name, inputs, outputs, buffers, blocks, roles, scan.backend)
 
     def without_padding(array: jax.Array) -> jax.Array:
         return resize(array, {1: wanted.out.shape[1], 3: value_dim})

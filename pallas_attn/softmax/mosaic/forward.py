@@ -51,7 +51,7 @@ from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax.algebra import EMPTY, Options, SoftmaxState, rounded, spread
 from pallas_attn.softmax.mosaic import panels, pipeline
 from pallas_attn.softmax.mosaic.panels import Panels
-from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Job, Staging, TiledWork, wait_for_tile
+from pallas_attn.softmax.mosaic.pipeline import Buffers, Consumer, Staging, TiledWork, wait_for_tile
 from pallas_attn.softmax.mosaic.scheduler import TileScheduler, count_blocks, schedule_tiles
 from pallas_attn.softmax.work import ForwardResults, Work
 
@@ -92,99 +92,115 @@ def _rescaled(options: Options, out: jax.Array, rescale: jax.Array) -> jax.Array
     return lax.cond(has_changed, lambda out: out * spread(rescale, out), lambda out: out, out)
 
 
-def _holds_q_in_registers(job: Job) -> bool:
-    """Each product then reads only K from shared memory. Wider heads leave no registers for it."""
-    has_like_panels = len(job.buffers.resident.q_or_k) == len(job.buffers.rings.q_or_k.slots)
-    return has_like_panels and WIDTH < max(job.work.head_dims) <= 2 * WIDTH
+class _Steps:
+    """One consumer's work on one job: the first tile, each further one, and the end."""
 
+    def __init__(self, options: Options, consumer: Consumer) -> None:
+        self.options = options
+        self.consumer = consumer
+        self.job = job = consumer.job
+        self.keys, self.values, _ = job.buffers.rings
+        # In training, row_sum adds up the rounded P. Like O, it then lags one step behind.
+        self.sums_rounded = job.work.saves_remainder
+        self.sums_by_product = job.tiled.ones is not None
+        # A product whose Q is in registers reads only K from shared memory. Wide heads have room for half of Q.
+        self.held: list[jax.Array] = []
+        q, k = consumer.resident().q_or_k, self.keys.slots
+        self.holds_all_of_q = len(q) == len(k) and WIDTH < max(job.work.head_dims) <= 2 * WIDTH
+        if self.holds_all_of_q:
+            self.held = [plgpu.load(panel, layout=idioms.TILE) for panel in q]
+            consumer.prefetch_next_tile()
+        elif len(q) == len(k) == 1 and job.work.head_dims == (4 * WIDTH, 4 * WIDTH):
+            self.held = [plgpu.load(panels.strips(q, 2 * WIDTH)[0], layout=idioms.TILE)]
 
-def _consume(options: Options, initial: SoftmaxState | None, results: ForwardResults, consumer: Consumer) -> None:
-    job = consumer.job
-    consumer.wait_for_resident()
-    out_ref, remainder_ref, state_refs = results
-    keys = job.buffers.rings.q_or_k
-    values = job.buffers.rings.do_or_v
-    first = jnp.int32(0)
-    can_set_accumulator = not options.backend.interpret
-    round_to_output = functools.partial(rounded, dtype=out_ref.dtype, in_xla=options.backend.interpret)
-    # In training, row_sum adds up the rounded P. Like O, it then lags one step behind.
-    sums_rounded = job.work.saves_remainder
-    sums_by_product = job.tiled.ones is not None
-
-    held = None
-    if _holds_q_in_registers(job):
-        held = [plgpu.load(panel, layout=idioms.TILE) for panel in consumer.resident().q_or_k]
-        consumer.prefetch_next_tile()
-
-    def start_scores(products: Ref, k: Panels) -> None:
+    def _start_scores(self, products: Ref, k: Panels) -> None:
+        q = self.held if self.holds_all_of_q else self.consumer.resident().q_or_k
+        if self.held and not self.holds_all_of_q:
+            q, k = [*self.held, panels.strips(q, 2 * WIDTH)[1]], panels.strips(k, 2 * WIDTH)
         # S_j = Q K_j^T
-        panels.add_transposed_product(products, held or consumer.resident().q_or_k, k)
+        panels.add_transposed_product(products, q, k)
 
-    def softmax(products: jax.Array, step: jax.Array, state: SoftmaxState) -> _Softmax:
-        keys.release(step)
-        scores, _ = options.logits.scores(products)
-        weights, rescale, state = _next_weights(options, consumer.apply_mask(scores, step), state)
-        result = lax.optimization_barrier((weights, rescale, state if sums_rounded else state.with_weights(weights)))
+    def _softmax(self, products: jax.Array, step: jax.Array, state: SoftmaxState) -> _Softmax:
+        self.keys.release(step)
+        scores, _ = self.options.logits.scores(products)
+        weights, rescale, state = _next_weights(self.options, self.consumer.apply_mask(scores, step), state)
+        state = state if self.sums_rounded else state.with_weights(weights)
+        result = lax.optimization_barrier((weights, rescale, state))
         # Waiting for K at this point also stops ptxas from moving the wait for P V ahead of the softmax.
-        after_last = (lambda: None) if held else consumer.prefetch_next_tile
-        lax.cond(step + 1 < job.steps, lambda: keys.wait(step + 1), after_last)
+        after_last = (lambda: None) if self.holds_all_of_q else self.consumer.prefetch_next_tile
+        lax.cond(step + 1 < self.job.steps, lambda: self.keys.wait(step + 1), after_last)
         return result
 
-    def first_products(products: Ref) -> jax.Array:
-        start_scores(products, wait_for_tile(keys, first))
-        return idioms.finished(products)
+    def first(self, state: SoftmaxState, out_ref: Ref) -> _Carry:
+        """Computes the first tile's P."""
+        step = jnp.int32(0)
 
-    def advance(step: jax.Array, carry: _Carry) -> _Carry:
-        k = tma.tiled(keys.operand(step))
-        previous_v = consumer.own_columns(wait_for_tile(values, step - 1))
+        def multiply(products: Ref) -> jax.Array:
+            self._start_scores(products, wait_for_tile(self.keys, step))
+            return idioms.finished(products)
+
+        weights, rescale, state = self._softmax(idioms.with_accumulators(multiply, self.job.columns), step, state)
+        return _Carry(self.consumer.zeros_for(out_ref), weights.astype(out_ref.dtype), rescale, state)
+
+    def advance(self, step: jax.Array, carry: _Carry) -> _Carry:
+        """Step j of the timeline above."""
+        consumer, backend = self.consumer, self.options.backend
+        k = tma.tiled(self.keys.operand(step))
+        previous_v = consumer.own_columns(wait_for_tile(self.values, step - 1))
 
         def multiply(products: Ref, total: Ref, row_sums: Ref = None) -> tuple[jax.Array, _Softmax]:
-            start_scores(products, k)
-            out = _rescaled(options, lax.optimization_barrier(carry.out), carry.rescale)
-            if can_set_accumulator:
+            self._start_scores(products, k)
+            out = _rescaled(self.options, lax.optimization_barrier(carry.out), carry.rescale)
+            if not backend.interpret:  # which cannot set an accumulator
                 total[...] = out
             # O = O * rescale + P_{j-1} V_{j-1}
             pending = panels.add_product(total, carry.weights, previous_v)
             state = carry.state
-            if sums_by_product:
+            if self.sums_by_product:
                 # row_sum += P_{j-1} 1
                 pending += consumer.add_row_sums(row_sums, carry.weights)
-            elif sums_rounded:
+            elif self.sums_rounded:
                 state = lax.optimization_barrier(state.with_weights(carry.weights))
-            weights, rescale, state = softmax(idioms.finished(products, pending), step, state)
-            out = idioms.finished(total) if can_set_accumulator else idioms.finished(total) + out
-            if sums_by_product:
-                added = any_column(idioms.finished(row_sums), options.backend)
+            weights, rescale, state = self._softmax(idioms.finished(products, pending), step, state)
+            out = idioms.finished(total) + out if backend.interpret else idioms.finished(total)
+            if self.sums_by_product:
+                added = any_column(idioms.finished(row_sums), backend)
                 state = state._replace(row_sum=state.row_sum + rescale * added)
             return out, (weights, rescale, state)
 
-        widths = [job.columns, carry.out.shape[1]] + [pipeline.SUM_COLUMNS] * sums_by_product
+        widths = [self.job.columns, carry.out.shape[1]] + [pipeline.SUM_COLUMNS] * self.sums_by_product
         out, (weights, rescale, state) = idioms.with_accumulators(multiply, *widths)
-        values.release(step - 1)
-        return _Carry(out, weights.astype(out_ref.dtype), rescale, state)
+        self.values.release(step - 1)
+        return _Carry(out, weights.astype(carry.weights.dtype), rescale, state)
 
-    # The prologue computes the first tile's P, and the loop takes the other tiles.
+    def last(self, carry: _Carry) -> tuple[jax.Array, SoftmaxState]:
+        """Adds the last product, and normalises O."""
+        out, weights, rescale, state = carry
+        last_v = self.consumer.own_columns(wait_for_tile(self.values, self.job.steps - 1))
+
+        def add(total: Ref) -> None:
+            # O = O * rescale + P V
+            panels.add_product(total, weights, last_v)
+
+        if self.sums_rounded:
+            state = state.with_weights(weights)
+        (out,) = idioms.updating(add, out * spread(rescale, out))
+        self.values.release(self.job.steps - 1)
+        return out * spread(reciprocal(state.row_sum), out), state
+
+
+def _consume(options: Options, initial: SoftmaxState | None, results: ForwardResults, consumer: Consumer) -> None:
+    job = consumer.job
+    out_ref, remainder_ref, state_refs = results
+    consumer.wait_for_resident()
+    steps = _Steps(options, consumer)
     starts = EMPTY if initial is None else (ref[job.coords.sequence, job.head] for ref in initial)
     state = SoftmaxState(*(plgpu.layout_cast(jnp.full(WIDTH, value, jnp.float32), PER_ROW) for value in starts))
-    weights, rescale, state = softmax(idioms.with_accumulators(first_products, job.columns), first, state)
-    start = _Carry(consumer.zeros_for(out_ref), weights.astype(out_ref.dtype), rescale, state)
-    out, weights, rescale, state = lax.fori_loop(1, job.steps, advance, start)
+    out, state = steps.last(lax.fori_loop(1, job.steps, steps.advance, steps.first(state, out_ref)))
 
-    # The epilogue adds the last product, normalises O and stores it.
-    last_v = consumer.own_columns(wait_for_tile(values, job.steps - 1))
-
-    def add_last(total: Ref) -> None:
-        # O = O * rescale + P V
-        panels.add_product(total, weights, last_v)
-
-    if sums_rounded:
-        state = state.with_weights(weights)
-    (out,) = idioms.updating(add_last, out * spread(rescale, out))
-    values.release(job.steps - 1)
-    out = out * spread(reciprocal(state.row_sum), out)
     _store_out(consumer, out_ref, out)
     if job.work.saves_remainder:
-        remainder = out - round_to_output(out).astype(jnp.float32)
+        remainder = out - rounded(out, out_ref.dtype, in_xla=options.backend.interpret).astype(jnp.float32)
         if job.buffers.staging.remainder is None:
             _store_out(consumer, remainder_ref, remainder)
         else:

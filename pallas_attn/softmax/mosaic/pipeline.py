@@ -70,10 +70,10 @@ def tiled_work(work: Work, rows: int, columns: int, backend: Backend) -> TiledWo
         real = resize(work.real_streamed.astype(jnp.int32), {1: round_up(work.real_streamed.shape[1], columns)})
         has_padding = chunked(~work.real_streamed, columns, axis=1).any(2).astype(jnp.int32)
     resident, streamed = jax.tree.map(lambda array: tma.operand(array, backend), (work.resident, work.streamed))
-    words = None
+    words = classes = None
     if work.mask is not None:
-        words = masking.pack(work.mask.mT if work.keys_are_resident else work.mask, rows, columns)
-    work = work.in_tiles(rows, columns)
+        words, classes = masking.pack(work.mask, rows, columns, work.keys_are_resident)
+    work = work.in_tiles(rows, columns, classes)
     work = dataclasses.replace(work, resident=resident, streamed=streamed, real_streamed=real, mask=None)
     if (given := work.delta_inputs) is not None:
         out, remainder = tma.operand(given.out, backend), tma.operand(given.remainder, backend)
@@ -150,10 +150,11 @@ def _run_length(work: Work, columns: int) -> int:
 def cluster_size(work: Work, backend: Backend) -> int:
     """Two blocks that take the same queries of two heads in a group stream the same keys, and can share their loads.
 
-    That halves the reads from L2. Long kernels run at the GPU's power limit, where that saves time. The interpreter
-    has no multicast.
+    That halves the reads from L2. Long kernels run at the GPU's power limit, where that saves time. The short
+    jobs of packed rows lose more by waiting for each other, and the interpreter has no multicast.
     """
-    if work.keys_are_resident or work.group % 2 or work.is_ragged or backend.interpret:
+    is_packed = work.is_ragged or work.real_streamed is not None
+    if work.keys_are_resident or work.group % 2 or is_packed or backend.interpret:
         return 1
     has_whole_tiles = work.pages is None and not any(map(tma.is_ragged, work.streamed))
     return 2 if has_whole_tiles and not has_wide_heads(work) and (work.mask is None or work.mask.shape[1] == 1) else 1

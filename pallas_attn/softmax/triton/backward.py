@@ -42,13 +42,13 @@ from pallas_attn.softmax.work import QueryGradients, Work
 _CONFIGS: ConfigTable = {
     (2, 64): ((64, 64, 4, 3), (128, 32, 8, 2)),
     (2, 128): ((128, 64, 8, 2), (64, 32, 4, 2)),
-    (2, 256): ((64, 32, 4, 2), (64, 16, 4, 1)),
+    (2, 256): ((64, 32, 4, 2), (64, 32, 4, 1)),
     (2, 512): ((16, 32, 8, 1), (16, 16, 8, 1)),
     (4, 64): ((128, 32, 8, 2), (32, 32, 4, 1)),
     (4, 128): ((128, 32, 8, 1), (16, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
-_QUERIES_ON_MMA = {128: (128, 32, 4, 2)}
+_QUERIES_ON_MMA = {128: (128, 32, 4, 2), 256: (64, 64, 4, 1)}
 _KEYS_ON_MMA = {128: (64, 64, 4, 2), 256: (64, 64, 4, 1)}
 _WIDEST_PAIRED = 128  # above this head dim dK and dV do not fit in registers together, and take a launch each
 

@@ -1,0 +1,151 @@
+"""The delta rule's forward pass on Hopper in one kernel: the scan of `scan.py`, which solves its own chunks.
+
+With a head for every SM, memory bounds the scan, and leaves about half of an SM's instruction slots free. The solve of
+`solve.py` needs no more than those, and no array that the scan does not load anyway, apart from the gates. So here the
+score warpgroup also solves each chunk, one step ahead of the state. T and the scales then reach the state warpgroups
+through shared memory, and are stored only for a backward pass. The formulas and their paper are in those two files.
+
+    warpgroup   registers   work                                        waits for           arrives on
+    state, 2    176         `scan.outputs`, each for 64 columns of V    cleared, scored     released
+    solver      136         the scales, T and P                         loaded, released    cleared, scored
+    producer    24          loads q, k and v, and stores the results    released            loaded, through TMA
+
+One step of the solver:
+
+    1. Start loading the next chunk's gates into registers. Wait for the stage, and zero its padding.
+    2. Write the chunk's scales and T into the stage, as `solve.py` does, and arrive on `cleared`.
+    3. While the state warpgroups compute V_new, compute P. It has one slot, which the previous step has freed by then.
+
+A ragged batch keeps the two kernels, as its tables would not fit these registers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.chunked.mosaic import inverse, pipeline
+from pallas_attn.chunked.mosaic.decay import zero_padding
+from pallas_attn.chunked.mosaic.pipeline import Copy, Job, Loads, Shape
+from pallas_attn.chunked.mosaic.schedule import Chunk, Gates
+from pallas_attn.core.arrays import round_up
+from pallas_attn.delta.algebra import Options
+from pallas_attn.delta.mosaic import scan, solve
+from pallas_attn.delta.mosaic.scan import Advance, Results, Scan, Stage
+from pallas_attn.delta.mosaic.solve import Tokens
+from pallas_attn.gpu.mosaic import idioms, tma
+from pallas_attn.gpu.mosaic.idioms import WIDTH
+from pallas_attn.gpu.mosaic.launch import Role, launch, take_roles
+from pallas_attn.gpu.refs import Ref
+
+_STATE_WARPGROUPS = 2
+_DEPTH = 3  # of the ring: one stage loads, one is solved and one is scanned
+_LEAST_BUSY = 0.75  # of the SMs. The solve's own kernel spreads over all of them, however few the heads are.
+
+
+def is_faster(shape: Shape, key_dim: int, cores: int) -> bool:
+    """Whether to take this kernel in place of the two. One block must hold a head's whole state."""
+    blocks = shape.slices // _STATE_WARPGROUPS
+    fits_block = key_dim <= 2 * WIDTH and shape.value_dim == _STATE_WARPGROUPS * WIDTH
+    return fits_block and blocks >= _LEAST_BUSY * round_up(blocks, cores)
+
+
+class _Inputs(NamedTuple):
+    tokens: Tokens
+    v: Ref
+    initial: Ref
+
+
+class _Outputs(NamedTuple):
+    results: Results
+    solved: Ref  # a `Solved`, or None unless the call is differentiated
+    final: Ref
+
+
+class _Buffers(NamedTuple):
+    scan: scan.Buffers
+    gates: Ref  # g and beta
+    inverting: Ref
+
+
+def _producer(job: Job, inputs: _Inputs, outputs: _Outputs, buffers: scan.Buffers) -> None:
+    def loads(step: jax.Array, stage: Stage) -> Loads:
+        early = [
+            *pipeline.token_copies(job, step, inputs.tokens.k, stage.k),
+            *pipeline.token_copies(job, step, inputs.tokens.q, stage.q),
+            *pipeline.packing_copies(job, step, inputs.tokens.packing, stage.packing),
+        ]
+        return Loads(early, late=pipeline.value_copies(job, step, inputs.v, stage.values))
+
+    def store_results(step: jax.Array, stage: Stage) -> None:
+        pipeline.store_all(pipeline.value_copies(job, step, outputs.results.values, stage.values))
+        if outputs.solved is not None:
+            Copy(job.of_chunk(outputs.solved.inverse, step), solve.without_zeros(stage.inverse)).store()
+            Copy(job.of_chunk(outputs.solved.scales, step), stage.scales).store()
+
+    pipeline.produce(job, buffers.ring, loads, store_results)
+
+
+def _solver(options: Options, forward: Scan, job: Job, arrays: Tokens, buffers: _Buffers) -> None:
+    ring = buffers.scan.ring
+
+    def load_gates(step: jax.Array) -> Gates:
+        chunk = Chunk.of(None, job.row, job.chunk(jnp.minimum(step, job.steps - 1)))
+        return Gates.load(chunk, job.head, arrays.g, arrays.beta, arrays.packing, options.backend)
+
+    def solve_and_score(step: jax.Array) -> None:
+        assert forward.scores is not None
+        stage = tma.tiled(ring.at(step))
+        tokens = Tokens(stage.q, stage.k, buffers.gates.at[0], buffers.gates.at[1], stage.packing)
+        next_gates = load_gates(step + 1)
+        ring.wait(step)
+        if stage.packing is not None:
+            zero_padding(stage.packing, stage.q, stage.k, *(stage.values.at[n] for n in range(_STATE_WARPGROUPS)))
+        lower, _ = solve.lower_triangle(options, tokens, stage.scales)
+        inverting = idioms.select_buffers(buffers.inverting, 0)
+        lower = inverse.invert_unit_lower(lower, inverting, options.backend, rebuilds_masks=True)
+        solve.store_gates(next_gates, tokens.g, tokens.beta)
+        solve.stage_inverse(lower, stage.scales, stage.inverse)
+        plgpu.barrier_arrive(buffers.scan.cleared.at[ring.slot(step)])
+
+        scores = idioms.narrow(forward.scores(stage), stage.k.dtype)
+        ring.wait_for_release(step - 1)
+        buffers.scan.scores[0] = scores
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(buffers.scan.scored.at[ring.slot(step)])
+
+    solve.store_gates(load_gates(jnp.int32(0)), buffers.gates.at[0], buffers.gates.at[1])
+    plgpu.commit_smem()
+    pl.loop(0, job.steps)(solve_and_score)
+    ring.drain(job.steps, 1)
+
+
+def solve_and_scan(
+    forward: Scan, shape: Shape, tokens: Tokens, v: jax.Array, wanted: Results, ends: pipeline.Ends, options: Options
+) -> _Outputs:
+    """What `solve.solve` and `scan.scan_from` give together on whole rows. T and the scales come with checkpoints."""
+    solved = solve.results_for(tokens, None, options)._replace(log_decay_chunk=None)
+
+    def kernel(inputs: _Inputs, outputs: _Outputs, buffers: _Buffers) -> None:
+        job = Job(shape, _STATE_WARPGROUPS, None, chunks=solved.scales.shape[2], reverse=False)
+
+        def scan_state() -> None:
+            state = pipeline.initial_state(job, inputs.initial, round_up(tokens.k.shape[3], WIDTH))
+            pipeline.store_final_state(job, outputs.final, Advance(forward, job, outputs.results, buffers.scan)(state))
+
+        take_roles(
+            Role(scan_state, 176, _STATE_WARPGROUPS),
+            Role(functools.partial(_solver, options, forward, job, inputs.tokens, buffers), 136),
+            Role(functools.partial(_producer, job, inputs, outputs, buffers.scan), 24),
+        )
+
+    sizes = Stage(tokens.q, tokens.k, v, solved.inverse, solved.scales, tokens.packing)
+    of_scan = scan.buffers_for(forward, sizes, wanted, _STATE_WARPGROUPS, _DEPTH, solves=True)
+    buffers = _Buffers(of_scan, idioms.vectors(2), inverse.buffers_for(1))
+    inputs = _Inputs(tokens, v, ends.initial)
+    outputs = _Outputs(wanted, None if wanted.checkpoints is None else solved, ends.final)
+    blocks = shape.slices // _STATE_WARPGROUPS
+    return launch(kernel, "delta_solved_outputs", inputs, outputs, buffers, blocks, 4, options.backend)
