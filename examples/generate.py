@@ -33,7 +33,9 @@ def settle_longrope(files: Files, length: int) -> None:
             rope["short_factor"] = rope["long_factor"]
 
 
-def stream(files: Files, prompts: list[list[int]], steps: Iterator[decoding.Step], stop_tokens: set[int]) -> None:
+def stream(
+    files: Files, prompts: list[list[int]], steps: Iterator[decoding.Step], stop_tokens: set[int], at_once: int
+) -> None:
     """Prints the first prompt's text as it comes, the others' when all have ended, and then the speed."""
     decoders = [DecodeStream(prompt, skip_special_tokens=True) for prompt in prompts]
     texts = [""] * len(prompts)
@@ -55,9 +57,9 @@ def stream(files: Files, prompts: list[list[int]], steps: Iterator[decoding.Step
         counts.append(len(running))
     print("", *(f"\n{text}" for text in texts[1:]), sep="\n")
     # The clock starts once every program is compiled, and after the last token of the first call of `decode`.
-    first = decoding.GPU_AT_ONCE
-    timed = counts[first + 1 :]
-    speed = f", at {sum(timed) / (arrivals[-1] - arrivals[first]):.1f} tokens a second" if len(timed) >= first else ""
+    timed = counts[at_once + 1 :]
+    rate = sum(timed) / (arrivals[-1] - arrivals[at_once]) if len(timed) >= at_once else None
+    speed = "" if rate is None else f", at {rate:.1f} tokens a second"
     print(f"{sum(counts)} tokens{speed}", file=sys.stderr)
 
 
@@ -91,10 +93,11 @@ def main(arguments: list[str] | None = None) -> None:
         prompts = [encode(files, prompt, options.chat, options.system) for prompt in options.prompts]
         settle_longrope(files, max(map(len, prompts)) + options.tokens)
         model = LanguageModel(files, options.dtype)
-        sizes = {"chunk": options.chunk, "context": options.context}
-        sizes["at_once"] = decoding.GPU_AT_ONCE if jax.default_backend() == "gpu" else 1
+        at_once = decoding.GPU_AT_ONCE if jax.default_backend() == "gpu" else 1
+        sizes = {"chunk": options.chunk, "at_once": at_once, "context": options.context}
         steps = decoding.steps(model, prompts, options.tokens, **sizes, sampling=sampling, seed=options.seed)
-        stream(files, prompts, steps, files.stop_tokens | ({files.tokenizer.eos_token_id} if options.chat else set()))
+        stop_tokens = files.stop_tokens | ({files.tokenizer.eos_token_id} if options.chat else set())
+        stream(files, prompts, steps, stop_tokens, at_once)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def sample(logits: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _choose(model: LanguageModel, x: jax.Array, key: jax.Array, sampling: Sampling) -> Step:
-    logits = model.logits(x)
+    logits = model.logits(x[:, None])[:, 0]
     key, own = (key, key) if sampling.temperature == 0 else jax.random.split(key)
     tokens = jnp.where(jnp.isfinite(logits.max(-1)), sample(logits, own, sampling), -1)
     return Step(tokens[:, None].astype(jnp.int32), logits, key)

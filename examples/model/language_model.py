@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 import pallas_attn
 from examples.model.experts import Mixture
 from examples.model.files import Files
-from examples.model.parts import Linear, Mlp, Norm, activation_of, parameter, times
+from examples.model.parts import Linear, Mlp, Norm, activation_of, parameter, times_in_float32
 from pallas_attn.flax import Attention, GatedDeltaNet, KimiDeltaAttention, LatentAttention, Mamba2
 
 Cache = Any  # Each kind of layer has its own.
@@ -138,7 +138,7 @@ class LanguageModel(nnx.Module):
     def logits(self, x: jax.Array) -> jax.Array:
         """In float32, from the last block's output."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        logits = times(self.norm(x), head.weight[...], jnp.float32) / self.logit_divisor
+        logits = times_in_float32(self.norm(x), head.weight[...]) / self.logit_divisor
         return logits if self.logit_cap is None else self.logit_cap * jnp.tanh(logits / self.logit_cap)
 
     def __call__(self, tokens: jax.Array, segment_ids: jax.Array | None = None) -> jax.Array:

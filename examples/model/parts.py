@@ -30,9 +30,37 @@ def parameter(array: np.ndarray, dtype: DTypeLike) -> nnx.Param[jax.Array]:
     return nnx.Param(jax.device_put(array.astype(dtype, copy=False)))
 
 
-def times(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-    """Multiplies [..., inputs] by a weight of [outputs, inputs], in x's dtype. `dtype` is the result's."""
-    return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=dtype)
+def times(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Multiplies [..., inputs] by a weight of [outputs, inputs], in x's dtype."""
+    return times_in_float32(x, weight).astype(x.dtype) if _is_one_token(x) else _product(x, weight.astype(x.dtype))
+
+
+def times_in_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`times` without the rounding of its result."""
+    weight = weight.astype(x.dtype)
+    if _is_one_token(x):
+        return (x.astype(jnp.float32) * weight.astype(jnp.float32)[None]).sum(-1)[:, None]
+    return _wide_product(x, weight)
+
+
+def _is_one_token(x: jax.Array) -> bool:
+    """A GPU then reads the weight faster in a plain sum, which XLA also fuses with its neighbours."""
+    return x.shape[:-1] == (1, 1) and jax.default_backend() == "gpu"
+
+
+def _product(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
+
+
+@jax.custom_jvp
+def _wide_product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _product(x, weight, jnp.float32)
+
+
+@_wide_product.defjvp
+def _narrow_derivative(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    """The gradients multiply in x's dtype. With a float32 cotangent they would take twice as long."""
+    return _wide_product(*primals), jax.jvp(_product, primals, tangents)[1].astype(jnp.float32)
 
 
 def gated(activation: str, gate_and_up: jax.Array) -> jax.Array:

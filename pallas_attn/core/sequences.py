@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from pallas_attn.core import checks, pools
-from pallas_attn.core.arrays import keep
+from pallas_attn.core.arrays import keep, resize
 from pallas_attn.core.sharding import searchsorted
 
 
@@ -82,6 +82,12 @@ class Sequences(NamedTuple):
         """One sequence that has all the tokens."""
         places = jnp.arange(time, dtype=jnp.int32)
         return Sequences(jnp.array([0, time], jnp.int32), None, jnp.zeros_like(places), places, jnp.ones(time, bool))
+
+    def padded(self, time: int) -> "Sequences":
+        """The same sequences in a row of more tokens."""
+        numbers, is_sound = (resize(array, {0: time}, mode="edge") for array in (self.numbers, self.is_sound))
+        offsets = jnp.pad(self.offsets, (0, time - len(self.offsets)), constant_values=-1)
+        return self._replace(numbers=numbers, offsets=offsets, is_sound=is_sound)
 
     @property
     def lengths(self) -> Int[Array, " sequences"]:

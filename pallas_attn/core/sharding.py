@@ -173,6 +173,16 @@ def spec_of(axes: str, splits: Splits, shape: tuple[int, ...] | None = None) -> 
     return PartitionSpec(*entries)
 
 
+def _check_order_of_axes(mesh: AbstractMesh) -> None:
+    """The XLA of jax 0.11.2 would abort the whole process."""
+    taken = tuple(axis for axis in mesh.axis_names if axis not in mesh.auto_axes)
+    if jax.__version_info__[:3] == (0, 11, 2) and mesh.auto_axes and taken != (*mesh.manual_axes, *mesh.explicit_axes):
+        raise ValueError(
+            f"Beside automatic axes, jax 0.11.2 needs the manual axes {mesh.manual_axes} to come before the explicit "
+            f"axes {mesh.explicit_axes} in the mesh; reorder the mesh, or upgrade JAX"
+        )
+
+
 def over_shards(
     function: Callable[[Tree], Result],
     arrays: Tree,
@@ -187,6 +197,7 @@ def over_shards(
     `axes` is a pytree like `arrays`, with each array's axes in its place. `result_axes` is a prefix of the results'.
     """
     mesh = mesh_of(arrays)
+    _check_order_of_axes(mesh)
 
     def checked_spec(path: KeyPath, array: jax.Array, names: str) -> PartitionSpec:
         spec = spec_of(names, splits, array.shape)
@@ -209,8 +220,9 @@ def over_shards(
         return function(reduced_as_varying(shards))
 
     specs = jax.tree.map_with_path(checked_spec, arrays, axes)
+    # Inside another `shard_map`, JAX gives this one's residuals specs that do not lower. So there it keeps none.
     local = jax.shard_map(
-        on_shards,
+        jax.checkpoint(on_shards, prevent_cse=False) if mesh.manual_axes else on_shards,
         mesh=mesh,
         in_specs=(specs,),
         out_specs=jax.tree.map(lambda names: spec_of(names, splits), result_axes),

@@ -11,7 +11,7 @@ A ragged batch may have several tokens in a row, so there the caller finds their
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,8 @@ from pallas_attn.decode.algebra import (
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.gpu.triton.idioms import after_barrier, inside, load, store
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
+
+_Angles: TypeAlias = tuple[Ref, Ref]  # the cosine and the sine for each of RoPE's pairs
 
 
 class KvCache(NamedTuple):
@@ -80,9 +82,6 @@ class _Tokens(NamedTuple):
         q, k, v = (projected[name].reshape(-1, 1, *projected[name].shape[2:]) for name in ("query", "key", "value"))
         return _Tokens(q, norms.get("query"), k, norms.get("key"), v)
 
-    def with_steps(self, rope: Rope | None) -> "_Tokens":
-        return self._replace(steps=None if rope is None else phase_steps(rope))
-
 
 class _Inputs(NamedTuple):
     cache: KvCache  # comes first, so that its leaves have the same indices as the results that alias them
@@ -96,6 +95,7 @@ class _RaggedInputs(NamedTuple):
     cache: tuple[Ref, ...]  # its keys and values
     places: Places
     tokens: _Tokens
+    angles: _Angles | None = None  # [time, pairs]
 
 
 class _Tile(NamedTuple):
@@ -178,24 +178,24 @@ class _Token:
     """One program's token, with the parameters that apply to it. Creating it issues all the loads."""
 
     def __init__(self, tokens: _Tokens, rope: Rope | None, row: jax.Array) -> None:
-        self.tokens, self.rope, self.row = tokens, rope, row
+        self.tokens, self.row = tokens, row
         pairs = 0 if rope is None else len(rope.frequencies)
         self.q = _load_tiles(tokens.q, tokens.q_norm, row, pairs)
         self.k = _load_tiles(tokens.k, tokens.k_norm, row, pairs)
         self.v = _load_tiles(tokens.v, None, row, pairs=0)
-        if rope is not None:
-            indices = pl.ds(0 * row, power_of_two(pairs))
-            is_pair = inside(indices, pairs)
-            self.steps = jax.tree.map(lambda ref: load(ref.at[indices], mask=is_pair, other=0), tokens.steps)
 
-    def store(self, position: jax.Array, queries: Ref, arrays: tuple[Ref, ...], place: _Place) -> None:
+    def for_pairs(self, ref: Ref, *index: jax.Array) -> jax.Array:
+        """Loads a value for each of RoPE's pairs."""
+        pairs = pl.ds(0 * self.row, power_of_two(ref.shape[-1]))
+        return load(ref.at[*index, pairs], mask=inside(pairs, ref.shape[-1]), other=0)
+
+    def store(self, angles: _Angles | None, queries: Ref, arrays: tuple[Ref, ...], place: _Place) -> None:
         """Normalises and rotates q and k. `arrays` are the cache's keys and values."""
         q = _normalise(self.q, self.tokens.q_norm, self.tokens.q.shape)
         k = _normalise(self.k, self.tokens.k_norm, self.tokens.k.shape)
-        if self.rope is not None:
-            cos, sin = cos_and_sin(position, self.steps, self.rope.amplitude)
-            q = _rotate(q, cos, sin)
-            k = _rotate(k, cos, sin)
+        if angles is not None:
+            q = _rotate(q, *angles)
+            k = _rotate(k, *angles)
         for tile in q:
             view = queries.at[self.row, 0 * self.row, tile.heads, tile.dims]
             store(view, tile.values.astype(queries.dtype), mask=tile.mask)
@@ -210,6 +210,7 @@ class _Token:
 def _kernel(rope: Rope | None, is_ring: bool, backend: Backend, inputs: _Inputs, results: tuple[KvCache, Ref]) -> None:
     row = pl.program_id(0)
     token = _Token(inputs.tokens, rope, row)
+    steps = jax.tree.map(token.for_pairs, inputs.tokens.steps)
     segment_id = None if inputs.segment_ids is None else inputs.segment_ids[row, 0 * row]
 
     # Find where the token goes. A new document starts again at the index 0.
@@ -223,7 +224,8 @@ def _kernel(rope: Rope | None, is_ring: bool, backend: Backend, inputs: _Inputs,
     position = length if inputs.positions is None else inputs.positions[row, 0 * row]
 
     cache, queries = results
-    token.store(position, queries, (cache.keys, cache.values), place)
+    angles = None if rope is None else cos_and_sin(position, steps, rope.amplitude)
+    token.store(angles, queries, (cache.keys, cache.values), place)
     store(cache.is_token.at[slot, index], place.is_stored, mask=place.is_stored)
     # Every warp reads the length and the id, and must have done so before they are overwritten.
     store(cache.length.at[slot], after_barrier(backend, next_length), mask=is_used)
@@ -233,11 +235,12 @@ def _kernel(rope: Rope | None, is_ring: bool, backend: Backend, inputs: _Inputs,
 def _ragged_kernel(rope: Rope | None, inputs: _RaggedInputs, results: tuple[tuple[Ref, ...], Ref]) -> None:
     index = pl.program_id(0)
     token = _Token(inputs.tokens, rope, index)
-    page, offset, position = (ref[0 * index, index] for ref in inputs.places)
+    angles = jax.tree.map(lambda ref: token.for_pairs(ref, index), inputs.angles)
+    page, offset = (ref[0 * index, index] for ref in (inputs.places.pages, inputs.places.offsets))
     arrays, queries = results
     pages, page_size, _, _ = arrays[0].shape
     is_stored = is_page(page, pages) & (offset < page_size)
-    token.store(position, queries, arrays, _Place(keep(is_stored, page, 0), keep(is_stored, offset, 0), is_stored))
+    token.store(angles, queries, arrays, _Place(keep(is_stored, page, 0), keep(is_stored, offset, 0), is_stored))
 
 
 def _launch(kernel: Callable[..., None], name: str, inputs: _Inputs | _RaggedInputs, backend: Backend) -> Any:
@@ -277,7 +280,7 @@ def run(
     kernel = functools.partial(_kernel, rope, is_ring, backend)
 
     def on_shards(inputs: _Inputs) -> tuple[KvCache, jax.Array]:
-        inputs = inputs._replace(tokens=inputs.tokens.with_steps(rope))
+        inputs = inputs._replace(tokens=inputs.tokens._replace(steps=None if rope is None else phase_steps(rope)))
         return _launch(kernel, "layer_append", inputs, backend)
 
     if any(norm.spans_heads for norm in norms.values()):
@@ -303,7 +306,9 @@ def run_ragged(
     kernel = functools.partial(_ragged_kernel, rope)
 
     def on_shards(inputs: _RaggedInputs) -> tuple[tuple[jax.Array, ...], jax.Array]:
-        inputs = inputs._replace(tokens=inputs.tokens.with_steps(rope))
+        if rope is not None:  # In the kernel, the threads of every head would compute the same sines.
+            steps = jax.tree.map(lambda step: step[None], phase_steps(rope))
+            inputs = inputs._replace(angles=cos_and_sin(inputs.places.positions.T, steps, rope.amplitude))
         return _launch(kernel, "layer_append_ragged", inputs, backend)
 
     if any(norm.spans_heads for norm in norms.values()):

@@ -293,11 +293,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
             context = layer._context(arrays, cache, heads)._replace(sequence_axis=sequence_axis)
             x = layer._input(arrays, context)
             if cache is not None and context.sequences is not None:
-                pool = cache
-                if not key_cache.keeps_tokens(cache):
-                    pool, context = cache_rows.opened(cache, context)
-                    x = resize(x, {1: round_up(x.shape[1], ALIGNED_ROWS)})  # More padding spares XLA's own.
-                mixed, cache = layer._mix_ragged(layer._projected(x, context), pool, context)
+                mixed, cache = layer._mix_sequences(x, cache, context)
             elif cache is not None and arrays.segment_ids is not None and (x.shape[1] != 1 or sequence_axis):
                 mixed, cache = layer._mix_isolated(x, cache, PackedRows.of(arrays.segment_ids, sequence_axis), context)
             else:
@@ -316,6 +312,16 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         for name, value in sown.items():
             self.sow(nnx.Intermediate, name, value)
         return y if next_cache is None else (y, next_cache)
+
+    def _mix_sequences(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
+        """Projects and mixes a ragged batch. The result may have more padding, which spares XLA's own copies."""
+        assert context.sequences is not None
+        if context.positions is None and not context.logit_options:
+            x = resize(x, {1: round_up(x.shape[1], ALIGNED_ROWS)})
+            context = context._replace(sequences=context.sequences.padded(x.shape[1]))
+        if not key_cache.keeps_tokens(cache):
+            cache, context = cache_rows.opened(cache, context)
+        return self._mix_ragged(self._projected(x, context), cache, context)
 
     def _mix_isolated(
         self, x: jax.Array, cache: Cache, packed: PackedRows, context: Context

@@ -26,18 +26,14 @@ from tests.support.running import (
 )
 
 pytestmark = pytest.mark.mosaic
+PADDED = ids_from([(1, 70), (0, 4), (1, 89), (2, 97)])
 
 
 @pytest.mark.parametrize(
     ("time", "sizes", "options", "solves_in_scan"),
     [
         (330, {"value_dim": 128}, {}, True),
-        (
-            260,
-            {"value_dim": 128},
-            {"qk_l2norm": True, "segment_ids": ids_from([(1, 70), (0, 4), (1, 89), (2, 97)])},
-            True,
-        ),
+        (260, {"value_dim": 128}, {"qk_l2norm": True, "segment_ids": PADDED}, True),
         (100, {"value_dim": 256}, {}, False),
     ],
 )

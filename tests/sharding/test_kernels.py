@@ -55,6 +55,20 @@ def test_compiles_for_eight_hopper_gpus(name, implementation):
     assert collectives_in(compiled.as_text(), gathers_ids=True) == {"collective-permute", "all-reduce"}
 
 
+@pytest.mark.compiles
+@pytest.mark.eight_gpus
+@pytest.mark.parametrize("implementation", ["triton", pytest.param("mosaic", marks=needs_mosaic)])
+def test_explicit_heads_inside_a_shard_map_over_the_batch_compile(implementation):
+    mesh = mesh_of(devices=absent_devices(90, 4), data=2, model=2)
+    op, inputs, axes, result_axes = problem_of("delta", "bfloat16", 64)
+    axes = {key: axes[key] for key in inputs}
+    by_rows = {"in_specs": (specs(axes, b="data"),), "out_specs": specs(result_axes, b="data"), "axis_names": {"data"}}
+    call = jax.shard_map(lambda inputs: op(**inputs, implementation=implementation), mesh=mesh, **by_rows)
+    lowered = jax.jit(with_gradients(call)).lower(placed(mesh, specs(axes, b="data", h="model"), inputs))
+    assert kernels_in(lowered)[implementation]
+    assert not collectives_in(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())
+
+
 def causal_over_time(mesh, time, implementation, length):
     inputs = softmax_problem(length, key_heads=2, heads=4, key_dim=64, value_dim=64, dtype="bfloat16")
     along = specs("bt", t=time)

@@ -1,9 +1,11 @@
 """Arguments whose types on an explicit mesh differ: `reduced` ones, and whole ones beside split ones."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 import pallas_attn as pa
 from pallas_attn.testing.draws import Draw
@@ -56,3 +58,22 @@ def test_merging_a_whole_part_with_a_split_one(spec):
         got = merged(parts), gradient_of(merged)(parts)
     pa.testing.assert_close(got, want)
     assert got[0][0].sharding.is_equivalent_to(parts[1][0].sharding, 4)
+
+
+@pytest.mark.parametrize("order", ["data model other", "other model data"])
+@pytest.mark.parametrize("name", ["softmax", "delta", "linear", "conv"])
+def test_explicit_and_automatic_axes_inside_a_shard_map_over_another(name, order):
+    op, inputs, axes, result_axes = problem_of(name)
+    inputs.pop("sinks", None)
+    axes = {key: axes[key] for key in inputs}
+    want = gradient_of(lambda inputs: op(**inputs))(inputs)
+    kinds = tuple(AxisType.Auto if axis == "other" else AxisType.Explicit for axis in order.split())
+    with jax.set_mesh(jax.make_mesh((2, 2, 2), tuple(order.split()), kinds)):
+        by_rows = {"in_specs": (specs(axes, b="data"),), "out_specs": specs(result_axes, b="data")}
+        mapped = jax.shard_map(lambda inputs: op(**inputs), **by_rows, axis_names={"data"})
+        run = functools.partial(gradient_of(mapped), jax.device_put(inputs, specs(axes, **SPLITS)))
+        if jax.__version__ == "0.11.2" and not order.startswith("data"):
+            with pytest.raises(ValueError, match="reorder the mesh"):
+                run()
+        else:
+            pa.testing.assert_close(run(), want)

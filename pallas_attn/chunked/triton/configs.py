@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_attn.core.arrays import ceil_div, power_of_two
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.matmul import Matmul
+from pallas_attn.gpu.triton.compilers import takes_own_back_end
 from pallas_attn.gpu.triton.idioms import has_large_shared_memory, has_wgmma
 from pallas_attn.gpu.triton.launch import TritonConfig
 
@@ -139,7 +140,14 @@ def chain(config: Config) -> Tiles:
     return Tiles(min(32, power_of_two(config.value_dim)), min(64, power_of_two(config.key_dim)), TritonConfig(4))
 
 
+def _is_on_jax_triton_with_wgmma(config: Config) -> bool:
+    """That compiler spills the gradient kernels' widest tiles, but pipelines narrower ones well."""
+    return config.is_16_bit and has_wgmma(config.backend) and not takes_own_back_end(config.backend)
+
+
 def pairs(config: Config) -> Tiles:
+    if _is_on_jax_triton_with_wgmma(config) and not config.has_channel_gate:
+        return Tiles(_width(config.value_dim, 64), min(64, power_of_two(config.key_dim)), TritonConfig(4, 3))
     widest = 32
     if config.is_16_bit:
         widest = 128 if has_wgmma(config.backend) else 64 if config.key_dim <= 128 else 32
@@ -148,9 +156,13 @@ def pairs(config: Config) -> Tiles:
 
 
 def tokens(config: Config) -> Tiles:
-    values = _width(config.value_dim, 128 if config.is_16_bit else 32)
-    keys = _width(config.key_dim, 64 if config.is_16_bit and not config.has_channel_gate else 32)
-    return Tiles(values, keys, TritonConfig(4))
+    if not config.is_16_bit:
+        values, keys, stages = 32, 32, 1
+    elif config.has_channel_gate:
+        values, keys, stages = 64, 32, 2
+    else:
+        values, keys, stages = (64, 64, 3) if _is_on_jax_triton_with_wgmma(config) else (128, 64, 1)
+    return Tiles(_width(config.value_dim, values), _width(config.key_dim, keys), TritonConfig(4, stages))
 
 
 def gates(config: Config) -> TritonConfig:

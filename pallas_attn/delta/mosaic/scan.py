@@ -151,7 +151,7 @@ class Step:
         self._job = job
         self._results = results
         self._buffers = buffers
-        self._index = index
+        self.index = index
         self._warpgroup = lax.axis_index("warpgroup")
         stage = tma.tiled(buffers.ring.at(index))
         self.stage = stage._replace(values=None if stage.values is None else stage.values.at[self._warpgroup])
@@ -164,9 +164,9 @@ class Step:
     def scores(self) -> Ref:
         """P. The first use waits for the score warpgroup."""
         if _has_score_warpgroup(self.stage):
-            plgpu.barrier_wait(self._buffers.scored.at[self._buffers.ring.slot(self._index)])
+            plgpu.barrier_wait(self._buffers.scored.at[self._buffers.ring.slot(self.index)])
         slots = self._buffers.scores
-        return None if slots is None else slots.at[lax.rem(self._index, slots.shape[0])]
+        return None if slots is None else slots.at[lax.rem(self.index, slots.shape[0])]
 
     def read_state(self, state: jax.Array, *reads: tuple[Ref, Ref]) -> jax.Array:
         """Starts `accumulator += S^T X^T` for each (accumulator, X), and stores the rounded state if it is wanted.
@@ -179,7 +179,7 @@ class Step:
             for accumulator, tile in reads:
                 plgpu.wgmma(accumulator, rounded, transposed(tile.at[:, columns]))
             if self._results.states is not None:
-                self._store_state(self._job.of_chunk(self._results.states, self._index), rounded, columns)
+                self._store_state(self._job.of_chunk(self._results.states, self.index), rounded, columns)
             if self._results.checkpoints is not None:
                 self._checkpoint(rounded, columns)
         return rounded
@@ -201,11 +201,11 @@ class Step:
 
     def _checkpoint(self, rounded: jax.Array, columns: pl.Slice) -> None:
         job = self._job
-        chunk = job.chunk(self._index)
+        chunk = job.chunk(self.index)
         interval = self._scan.checkpoint_interval
         is_due = lax.rem(chunk, interval) == 0
         if job.sequence is not None:
-            is_due |= self._index == 0
+            is_due |= self.index == 0
         index = checkpoint_index(chunk, interval, 0 if job.sequence is None else job.sequence.number)
         destination = self._results.checkpoints.at[job.row, job.head, index]
         pl.when(is_due)(lambda: self._store_state(destination, rounded, columns))
@@ -226,7 +226,7 @@ class Step:
         plgpu.commit_smem()
         if self._results.v_new is not None:
             columns = self._job.columns(self._warpgroup)
-            place = self._job.unpacked_tokens(self._results.v_new, self._index, columns.start)
+            place = self._job.unpacked_tokens(self._results.v_new, self.index, columns.start)
             place.store(self._buffers.staging.at[self._warpgroup, 0])
 
 

@@ -117,7 +117,7 @@ def _inverse_norm(squares: jax.Array, packing: Ref) -> jax.Array:
 def _fill_scales(
     scale: float, tokens: Tokens, scales: Ref, gram: jax.Array, query_squares: jax.Array | None
 ) -> jax.Array:
-    """Writes the chunk's `Scale` vectors, and returns decay_chunk. `gram` is K K^T."""
+    """Writes the chunk's `Scale` vectors apart from G, and returns decay_chunk. `gram` is K K^T."""
 
     def put(which: Scale, vector: jax.Array) -> None:
         idioms.store_plain(scales.at[which], vector)
@@ -129,7 +129,6 @@ def _fill_scales(
         key_norm = _inverse_norm(idioms.diagonal(gram), tokens.packing)
         put(Scale.QUERY_NORM, query_norm)
         put(Scale.KEY_NORM, key_norm)
-    put(Scale.LOG2_DECAY, summed_log2(tokens.g))
     put(Scale.BETA, beta)
     plgpu.commit_smem()
     decay = Decay(scales.at[Scale.LOG2_DECAY], tokens.packing)
@@ -156,6 +155,7 @@ def lower_triangle(
         # K K^T
         plgpu.wgmma(gram, tokens.k, transposed(tokens.k))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has read the previous chunk's results
+        idioms.store_plain(scales.at[Scale.LOG2_DECAY], summed_log2(tokens.g))  # while the products run
         query_squares = idioms.diagonal(idioms.finished(query_gram, pending=1)) if options.l2norm else None
         return idioms.finished(gram), query_squares
 

@@ -1,20 +1,23 @@
 """The delta rule's forward pass on Hopper in one kernel: the scan of `scan.py`, which solves its own chunks.
 
 With a head for every SM, memory bounds the scan, and leaves about half of an SM's instruction slots free. The solve of
-`solve.py` needs no more than those, and no array that the scan does not load anyway, apart from the gates. So here the
-score warpgroup also solves each chunk, one step ahead of the state. T and the scales then reach the state warpgroups
-through shared memory, and are stored only for a backward pass. The formulas and their paper are in those two files.
+`solve.py` needs no more than those, and no array that the scan does not load anyway, apart from the gates. So here one
+warpgroup solves each chunk, a step ahead of the state. T and the scales then reach the state warpgroups through shared
+memory, and are stored only for a backward pass. The formulas and their paper are in those two files.
 
-    warpgroup   registers   work                                        waits for           arrives on
-    state, 2    176         `scan.outputs`, each for 64 columns of V    cleared, scored     released
-    solver      136         the scales, T and P                         loaded, released    cleared, scored
-    producer    24          loads q, k and v, and stores the results    released            loaded, through TMA
+The solver's chain of products bounds the speed, so the state warpgroups take over P, and compute it in turns.
 
-One step of the solver:
+    warpgroup   registers   work                                        waits for                   arrives on
+    state, 2    176         `scan.outputs`, each for 64 columns of V    cleared, scored, released   scored, released
+    solver      136         the scales and T                            loaded                      cleared
+    producer    24          loads q, k and v, and stores the results    released                    loaded, through TMA
 
-    1. Start loading the next chunk's gates into registers. Wait for the stage, and zero its padding.
-    2. Write the chunk's scales and T into the stage, as `solve.py` does, and arrive on `cleared`.
-    3. While the state warpgroups compute V_new, compute P. It has one slot, which the previous step has freed by then.
+One step:
+
+    1. The solver starts loading the next chunk's gates into registers. It waits for the stage, and zeroes its padding.
+    2. It writes the chunk's scales and T into the stage, as `solve.py` does: `cleared`.
+    3. One state warpgroup computes P, and stores it once both have released the previous step: `scored`.
+    4. Both run the step of `scan.py`. The one that did not compute P is then ahead, and computes the next.
 
 A ragged batch keeps the two kernels, as its tables would not fit these registers.
 """
@@ -24,6 +27,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -34,7 +38,7 @@ from pallas_attn.chunked.mosaic.schedule import Chunk, Gates
 from pallas_attn.core.arrays import round_up
 from pallas_attn.delta.algebra import Options
 from pallas_attn.delta.mosaic import scan, solve
-from pallas_attn.delta.mosaic.scan import Advance, Results, Scan, Stage
+from pallas_attn.delta.mosaic.scan import Advance, Results, Scan, Stage, Step
 from pallas_attn.delta.mosaic.solve import Tokens
 from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH
@@ -89,15 +93,14 @@ def _producer(job: Job, inputs: _Inputs, outputs: _Outputs, buffers: scan.Buffer
     pipeline.produce(job, buffers.ring, loads, store_results)
 
 
-def _solver(options: Options, forward: Scan, job: Job, arrays: Tokens, buffers: _Buffers) -> None:
+def _solver(options: Options, job: Job, arrays: Tokens, buffers: _Buffers) -> None:
     ring = buffers.scan.ring
 
     def load_gates(step: jax.Array) -> Gates:
         chunk = Chunk.of(None, job.row, job.chunk(jnp.minimum(step, job.steps - 1)))
         return Gates.load(chunk, job.head, arrays.g, arrays.beta, arrays.packing, options.backend)
 
-    def solve_and_score(step: jax.Array) -> None:
-        assert forward.scores is not None
+    def solve_chunk(step: jax.Array) -> None:
         stage = tma.tiled(ring.at(step))
         tokens = Tokens(stage.q, stage.k, buffers.gates.at[0], buffers.gates.at[1], stage.packing)
         next_gates = load_gates(step + 1)
@@ -106,21 +109,35 @@ def _solver(options: Options, forward: Scan, job: Job, arrays: Tokens, buffers: 
             zero_padding(stage.packing, stage.q, stage.k, *(stage.values.at[n] for n in range(_STATE_WARPGROUPS)))
         lower, _ = solve.lower_triangle(options, tokens, stage.scales)
         inverting = idioms.select_buffers(buffers.inverting, 0)
-        lower = inverse.invert_unit_lower(lower, inverting, options.backend, rebuilds_masks=True)
+        lower = inverse.invert_unit_lower(lower, inverting, options.backend)
         solve.store_gates(next_gates, tokens.g, tokens.beta)
         solve.stage_inverse(lower, stage.scales, stage.inverse)
         plgpu.barrier_arrive(buffers.scan.cleared.at[ring.slot(step)])
 
-        scores = idioms.narrow(forward.scores(stage), stage.k.dtype)
-        ring.wait_for_release(step - 1)
-        buffers.scan.scores[0] = scores
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(buffers.scan.scored.at[ring.slot(step)])
-
     solve.store_gates(load_gates(jnp.int32(0)), buffers.gates.at[0], buffers.gates.at[1])
     plgpu.commit_smem()
-    pl.loop(0, job.steps)(solve_and_score)
-    ring.drain(job.steps, 1)
+    pl.loop(0, job.steps)(solve_chunk)
+
+
+def _scoring_in_turns(forward: Scan, buffers: scan.Buffers) -> Scan:
+    """The scan with step 3 before each of its steps."""
+    ring = buffers.ring
+
+    def score(step: Step) -> None:
+        assert forward.scores is not None
+        scores = idioms.narrow(forward.scores(step.stage), step.stage.k.dtype)
+        ring.wait_for_release(step.index - 1)
+        buffers.scores[0] = scores
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(buffers.scored.at[ring.slot(step.index)])
+
+    def advance(state: jax.Array, step: Step) -> jax.Array:
+        has_turn = lax.rem(step.index, _STATE_WARPGROUPS) == lax.axis_index("warpgroup")
+        # Whoever waits on a barrier must see each of its phases.
+        lax.cond(has_turn, lambda: score(step), lambda: ring.wait_for_release(step.index - 1))
+        return forward.step(state, step)
+
+    return forward._replace(step=advance)
 
 
 def solve_and_scan(
@@ -134,11 +151,13 @@ def solve_and_scan(
 
         def scan_state() -> None:
             state = pipeline.initial_state(job, inputs.initial, round_up(tokens.k.shape[3], WIDTH))
-            pipeline.store_final_state(job, outputs.final, Advance(forward, job, outputs.results, buffers.scan)(state))
+            advance = Advance(_scoring_in_turns(forward, buffers.scan), job, outputs.results, buffers.scan)
+            pipeline.store_final_state(job, outputs.final, advance(state))
+            buffers.scan.ring.drain(job.steps, 1)
 
         take_roles(
             Role(scan_state, 176, _STATE_WARPGROUPS),
-            Role(functools.partial(_solver, options, forward, job, inputs.tokens, buffers), 136),
+            Role(functools.partial(_solver, options, job, inputs.tokens, buffers), 136),
             Role(functools.partial(_producer, job, inputs, outputs, buffers.scan), 24),
         )
 

@@ -59,6 +59,23 @@ from pallas_attn.linear.triton.chunk import (
 # Tile sizes
 
 
+def _sizes_on_wgmma(scan: Scan) -> tuple[int, int, int, int]:
+    """The chunk, the columns, the warps and the stages, for 16-bit heads up to 128."""
+    if scan.normalizer is Normalizer.FOR_DQ_DK:
+        return 32, 64, 4, 4
+    if scan.normalizer is Normalizer.FOR_DV or scan.elu_on_values or scan.rescales_state:
+        return 64, 64, 4, 2
+    return 64, 128, 8, 3
+
+
+def _sizes_on_mma(scan: Scan) -> tuple[int, int, int, int]:
+    if scan.rescales_state or (scan.precise and scan.decays_state):
+        return 16, 128, 8, 2
+    if scan.decays_state or scan.normalizer is not None or scan.elu_on_keys or scan.elu_on_values:
+        return 32, 128, 8, 3
+    return 32, 128, 4, 2  # Every warp loads all of Q and K into its registers, so fewer warps load less.
+
+
 def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     tokens = arrays.queries_or_keys
     width = power_of_two(tokens.shape[3])
@@ -70,12 +87,10 @@ def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
         chunk, columns, warps, stages = (16, 64, 4, 1) if width <= 128 or on_wgmma else (16, 32, 8, 1)
     elif width > 128:
         chunk, columns, warps, stages = (32, 128, 8, 2) if on_wgmma else (16, 64, 4, 2)
-    elif scan.normalizer is not None or scan.precise or scan.elu_on_values or scan.rescales_state:
-        chunk, columns, warps, stages = (64, 64, 4, 2) if on_wgmma else (16, 128, 8, 2)
     elif on_wgmma:
-        chunk, columns, warps, stages = 64, 128, 8, 3
-    else:  # Every warp loads all of Q and K into its registers, so fewer warps load less.
-        chunk, columns, warps, stages = (32, 128, 8, 3) if scan.decays_state else (32, 128, 4, 2)
+        chunk, columns, warps, stages = _sizes_on_wgmma(scan)
+    else:
+        chunk, columns, warps, stages = _sizes_on_mma(scan)
     columns = min(columns, value_dim)
     if width <= 128 or scan.is_decoding:  # wider keys need every warp's registers, however few the columns are
         warps = min(warps, max(columns // 16, 2))

@@ -92,6 +92,11 @@ def _rescaled(options: Options, out: jax.Array, rescale: jax.Array) -> jax.Array
     return lax.cond(has_changed, lambda out: out * spread(rescale, out), lambda out: out, out)
 
 
+def _holds_half_of_q(work: Work) -> bool:
+    """With heads of 256, in one panel, that is as much of Q as the registers have room for."""
+    return work.head_dims == (4 * WIDTH, 4 * WIDTH) and not (tma.is_ragged(work.q) or tma.is_ragged(work.k))
+
+
 class _Steps:
     """One consumer's work on one job: the first tile, each further one, and the end."""
 
@@ -103,14 +108,14 @@ class _Steps:
         # In training, row_sum adds up the rounded P. Like O, it then lags one step behind.
         self.sums_rounded = job.work.saves_remainder
         self.sums_by_product = job.tiled.ones is not None
-        # A product whose Q is in registers reads only K from shared memory. Wide heads have room for half of Q.
+        # A product whose Q is in registers reads only K from shared memory.
         self.held: list[jax.Array] = []
         q, k = consumer.resident().q_or_k, self.keys.slots
         self.holds_all_of_q = len(q) == len(k) and WIDTH < max(job.work.head_dims) <= 2 * WIDTH
         if self.holds_all_of_q:
             self.held = [plgpu.load(panel, layout=idioms.TILE) for panel in q]
             consumer.prefetch_next_tile()
-        elif len(q) == len(k) == 1 and job.work.head_dims == (4 * WIDTH, 4 * WIDTH):
+        elif _holds_half_of_q(job.work):
             self.held = [plgpu.load(panels.strips(q, 2 * WIDTH)[0], layout=idioms.TILE)]
 
     def _start_scores(self, products: Ref, k: Panels) -> None:
@@ -229,6 +234,8 @@ def _kernel(
     tiled, initial, scheduler = inputs
     consumers = buffers.resident_loaded.shape[0]
     consumer_registers, producer_registers = (160, 32) if consumers == 3 else (232, 40)
+    if _holds_half_of_q(tiled.work):
+        consumer_registers, producer_registers = 240, 24
     for_each_job = functools.partial(pipeline.for_each_job, tiled, scheduler, buffers)
     consume = functools.partial(_consume, options, initial, results)
     take_roles(
