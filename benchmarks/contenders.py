@@ -1,6 +1,7 @@
 """Compiles, checks and times one library on one case."""
 
 import functools
+import importlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -167,6 +168,7 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         peer = PEERS[name]
         if peer.is_torch:
+            importlib.import_module("torch").cuda.init()  # which takes seconds, and need not hold up the timing
             with turns.sharing_the_gpu():
                 return InTorch(problem, peer.load(problem.case), problem.passes if peer.trains else ["forward"])
         call = peer.load(problem.case)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.core.device import current_device
 from pallas_attn.testing import properties, tables
 from pallas_attn.testing.problems import Problem
 from tests.delta.problems import problem as delta_problem
@@ -29,6 +30,8 @@ def delta():
     options = {"qk_l2norm": True, "return_state": True}
     yield Problem(pa.gated_delta_rule, delta_problem(131, **SIZES, states=(2,)), IDS, options | {"max_segments": 2})
     yield Problem(pa.gated_delta_rule, delta_problem(5131, states=()), {}, options)  # split across SMs
+    many = {"batch": current_device().cores, "key_dim": 40, "value_dim": 72}
+    yield Problem(pa.gated_delta_rule, delta_problem(131, **many), {}, {})  # the scan solves its own chunks
 
 
 def linear():

@@ -111,6 +111,11 @@ IMPLEMENTATIONS: tuple[Implementation[Call, LinearAttention], ...] = (
 
 
 def in_order_for(call: Call, time: int, max_segments: int | None) -> Sequence[Implementation[Call, LinearAttention]]:
-    """Decoding prefers Triton, whose small programs move a state faster than one large block on each SM."""
-    prefers_triton = is_decoding(time, max_segments or 1) and not call.has_channel_gate
+    """Without a gate for each channel, two kinds of call prefer Triton to Mosaic.
+
+    For decoding, Triton's small programs move a state faster than one large block on each SM. And Mosaic would copy
+    the states of a ragged batch to pad them, unless their dims are multiples of 64.
+    """
+    pads_states = max_segments is not None and (call.key_dim % 64 or call.value_dim % 64)
+    prefers_triton = (pads_states or is_decoding(time, max_segments or 1)) and not call.has_channel_gate
     return preferring(IMPLEMENTATIONS, Compiler.TRITON) if prefers_triton else IMPLEMENTATIONS

@@ -9,6 +9,7 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.core import dispatch
+from pallas_attn.core.device import current_device
 from pallas_attn.testing.properties import assert_results_close
 from tests.delta.problems import problem
 from tests.support.running import assert_matches, differentiate, ids_from, on, over, widened
@@ -112,3 +113,28 @@ def test_vmap_over_grouped_heads(implementation):
         for op, arrays in ((on(implementation, rule), inputs), (on("reference", rule), widened(inputs)))
     )
     assert_results_close(got, want, "bfloat16")
+
+
+@over("mosaic")
+@pytest.mark.parametrize(
+    ("sizes", "is_packed"),
+    [
+        ({"time": 512, "key_dim": 128}, False),
+        ({"time": 459, "key_dim": 128}, True),
+        ({"time": 37, "key_dim": 96, "value_dim": 72}, False),
+        ({"time": 640, "key_dim": 64, "dtype": "float16"}, True),
+    ],
+    ids=str,
+)
+def test_the_scan_that_solves_its_own_chunks(implementation, sizes, is_packed):
+    heads = current_device().cores // 4
+    inputs = problem(**{"batch": 4, "key_heads": heads, "heads": heads, "value_dim": 128} | sizes, states=())
+    options = {"return_state": True, "qk_l2norm": is_packed}
+    if is_packed:
+        options["segment_ids"] = ids_from(*[[(1, 70), (0, 4), (1, 89), (2, sizes["time"] - 170), (0, 7)]] * 4)
+        for name in "q", "k", "v", "g", "beta":
+            inputs[name][options["segment_ids"] == 0] = np.nan
+    op = on(implementation, rule, **options)
+    assert "delta_solved_outputs" in str(jax.make_jaxpr(lambda inputs: op(**inputs))(inputs))
+    _, (want, _) = assert_matches(implementation, rule, inputs, **options)
+    pa.testing.assert_close(op(**inputs), want, dtype=inputs["v"].dtype)

@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import pallas_attn as pa
 from benchmarks.cases import CASES
-from tests.linear.problems import NORMALISED, problem
+from tests.linear.problems import NORMALISED, problem, with_shared_keys
 from tests.support.running import assert_matches, assert_rates_match, differentiate, on, over, with_hard_gates
 from tests.support.sizes import assert_repeatable
 
@@ -86,3 +87,25 @@ def test_l1_against_fla():
     want = out, state, *torch.autograd.grad(out, leaves, torch.from_dlpack(d_out))
     torch.cuda.synchronize()
     assert_close_on_the_gpu(got, [jnp.from_dlpack(x.detach().contiguous()) for x in want])
+
+
+@over("triton", "mosaic")
+@pytest.mark.parametrize(
+    ("sizes", "shared_keys", "options"),
+    [
+        ({"key_heads": 16, "heads": 16, "key_dim": 128, "value_dim": 128}, None, {}),
+        ({"key_heads": 32, "heads": 32, "key_dim": 128, "value_dim": 64}, 2, {}),
+        ({"key_heads": 4, "heads": 8, "key_dim": 40, "value_dim": 72}, None, NORMALISED),
+        ({"key_heads": 2, "heads": 2, "key_dim": 256, "value_dim": 128, "dtype": "float16"}, None, {}),
+    ],
+    ids=str,
+)
+def test_a_ragged_batch_with_a_decay(implementation, sizes, shared_keys, options):
+    """Sequences of no token, of one and of several chunks, and then padding that holds NaN."""
+    boundaries = np.int32([0, 1, 1, 200, 264, 271, 600])
+    inputs = problem(611, **sizes, gated=True, states=(6,), sums=bool(options))
+    inputs["initial_state"] = jax.tree.map(lambda states: states[0], inputs["initial_state"])
+    inputs = inputs if shared_keys is None else with_shared_keys(inputs, shared_keys)
+    for name in "qkvg":
+        inputs[name][:, 600:] = np.nan
+    assert_matches(implementation, pa.linear_attention, inputs, **options, cu_seqlens=boundaries, return_state=True)

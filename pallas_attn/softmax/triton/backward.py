@@ -48,7 +48,7 @@ _CONFIGS: ConfigTable = {
     (4, 128): ((128, 32, 8, 1), (16, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
-_QUERIES_ON_MMA = {128: (128, 32, 4, 2), 256: (64, 64, 4, 1)}
+_QUERIES_ON_MMA = {128: (128, 32, 4, 2)}
 _KEYS_ON_MMA = {128: (64, 64, 4, 2), 256: (64, 64, 4, 1)}
 _WIDEST_PAIRED = 128  # above this head dim dK and dV do not fit in registers together, and take a launch each
 

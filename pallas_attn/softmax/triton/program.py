@@ -68,7 +68,8 @@ def choose_config(table: ConfigTable, work: Work, options: Options, on_mma: Mapp
         sizes = on_mma.get(head_dim, sizes)
     resident, streamed, warps, stages = sizes
     if work.bias is not None or work.mask is not None:  # their tiles need shared memory too
-        resident, streamed, warps, stages = min(resident, 64), min(streamed, 32), 4, min(stages, 2)
+        most_streamed = 16 if is_tight and head_dim > 128 else 32
+        resident, streamed, warps, stages = min(resident, 64), min(streamed, most_streamed), 4, min(stages, 2)
     if dtype.itemsize == 4 and backend.precision is lax.Precision.HIGHEST:  # no tensor cores, so many registers
         resident, streamed, warps, stages = 16, 16, 4, 1
     if power_of_two(work.resident_tokens) < resident:
