@@ -40,11 +40,13 @@ PADDED = ids_from([(1, 70), (0, 4), (1, 89), (2, 97)])
 def test_two_state_warpgroups_and_blocks_with_several_jobs(monkeypatch, time, sizes, options, solves_in_scan):
     small = dataclasses.replace(dispatch.current_device(), cores=1)
     monkeypatch.setattr(dispatch, "current_device", lambda *arrays: small)
+    monkeypatch.setattr("pallas_attn.delta.mosaic.solving_scan._LEAST_TOKENS", 0)
     inputs = problem(time, **sizes, states=())
     for name in ("q", "k", "v", "g", "beta") if "segment_ids" in options else ():
         inputs[name][options["segment_ids"] == 0] = np.nan
     assert_matches("mosaic", pa.gated_delta_rule, inputs, return_state=True, **options)
-    program = jax.make_jaxpr(lambda inputs: on("mosaic", pa.gated_delta_rule, **options)(**inputs))(inputs)
+    op = on("mosaic", pa.gated_delta_rule, **options)
+    program = jax.make_jaxpr(lambda inputs: jax.vjp(lambda inputs: op(**inputs), inputs)[0])(inputs)
     assert ("delta_solved_outputs" in str(program)) == solves_in_scan
 
 

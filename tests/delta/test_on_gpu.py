@@ -9,7 +9,6 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.core import dispatch
-from pallas_attn.core.device import current_device
 from pallas_attn.testing.properties import assert_results_close
 from tests.delta.problems import problem
 from tests.support.running import assert_matches, differentiate, ids_from, on, over, widened
@@ -126,8 +125,9 @@ def test_vmap_over_grouped_heads(implementation):
     ],
     ids=str,
 )
-def test_the_scan_that_solves_its_own_chunks(implementation, sizes, is_packed):
-    heads = current_device().cores // 4
+def test_the_scan_that_solves_its_own_chunks(implementation, sizes, is_packed, monkeypatch):
+    monkeypatch.setattr("pallas_attn.delta.mosaic.solving_scan.is_faster", lambda *_: True)
+    heads = 6
     inputs = problem(**{"batch": 4, "key_heads": heads, "heads": heads, "value_dim": 128} | sizes, states=())
     options = {"return_state": True, "qk_l2norm": is_packed}
     if is_packed:

@@ -112,7 +112,7 @@ def _forward(
 
     maps = split.RowMaps()
     scans_whole_rows = schedule is None and not spans.is_split
-    if scans_whole_rows and solving_scan.is_faster(spans.shape, k.shape[3], backend.device.cores):
+    if scans_whole_rows and solving_scan.is_faster(spans.shape, tokens, options, is_differentiated):
         results, solved, final = solving_scan.solve_and_scan(forward, spans.shape, tokens, v, wanted, ends, options)
     elif spans.is_split:
         solved = solve.solve(tokens, None, options)

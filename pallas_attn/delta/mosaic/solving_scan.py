@@ -8,8 +8,8 @@ memory, and are stored only for a backward pass. The formulas and their paper ar
 The solver's chain of products bounds the speed, so the state warpgroups take over P, and compute it in turns.
 
     warpgroup   registers   work                                        waits for                   arrives on
-    state, 2    176         `scan.outputs`, each for 64 columns of V    cleared, scored, released   scored, released
-    solver      136         the scales and T                            loaded                      cleared
+    state, 2    184         `scan.outputs`, each for 64 columns of V    cleared, scored, released   scored, released
+    solver      120         the scales and T                            loaded                      cleared
     producer    24          loads q, k and v, and stores the results    released                    loaded, through TMA
 
 One step:
@@ -47,14 +47,24 @@ from pallas_attn.gpu.refs import Ref
 
 _STATE_WARPGROUPS = 2
 _DEPTH = 3  # of the ring: one stage loads, one is solved and one is scanned
-_LEAST_BUSY = 0.75  # of the SMs. The solve's own kernel spreads over all of them, however few the heads are.
+_LEAST_BUSY = 0.9  # of the SMs. The solve's own kernel spreads over all of them, however few the heads are.
+_LEAST_TOKENS = 2048  # in a row, as nothing hides the solve of its first chunk
 
 
-def is_faster(shape: Shape, key_dim: int, cores: int) -> bool:
-    """Whether to take this kernel in place of the two. One block must hold a head's whole state."""
+def _has_extra_work(options: Options, tokens: Tokens) -> bool:
+    return options.l2norm or tokens.packing is not None
+
+
+def is_faster(shape: Shape, tokens: Tokens, options: Options, is_differentiated: bool) -> bool:
+    """Whether to take this kernel in place of the two. One block must hold a head's whole state.
+
+    A solver that also normalises or masks falls behind the scan, unless the scan stores for a backward pass too.
+    """
+    _, time, _, key_dim = tokens.k.shape
     blocks = shape.slices // _STATE_WARPGROUPS
     fits_block = key_dim <= 2 * WIDTH and shape.value_dim == _STATE_WARPGROUPS * WIDTH
-    return fits_block and blocks >= _LEAST_BUSY * round_up(blocks, cores)
+    fills_gpu = time >= _LEAST_TOKENS and blocks >= _LEAST_BUSY * round_up(blocks, options.backend.device.cores)
+    return fits_block and fills_gpu and (is_differentiated or not _has_extra_work(options, tokens))
 
 
 class _Inputs(NamedTuple):
@@ -109,7 +119,8 @@ def _solver(options: Options, job: Job, arrays: Tokens, buffers: _Buffers) -> No
             zero_padding(stage.packing, stage.q, stage.k, *(stage.values.at[n] for n in range(_STATE_WARPGROUPS)))
         lower, _ = solve.lower_triangle(options, tokens, stage.scales)
         inverting = idioms.select_buffers(buffers.inverting, 0)
-        lower = inverse.invert_unit_lower(lower, inverting, options.backend)
+        lacks_registers = _has_extra_work(options, arrays)
+        lower = inverse.invert_unit_lower(lower, inverting, options.backend, rebuilds_masks=lacks_registers)
         solve.store_gates(next_gates, tokens.g, tokens.beta)
         solve.stage_inverse(lower, stage.scales, stage.inverse)
         plgpu.barrier_arrive(buffers.scan.cleared.at[ring.slot(step)])
@@ -156,8 +167,8 @@ def solve_and_scan(
             buffers.scan.ring.drain(job.steps, 1)
 
         take_roles(
-            Role(scan_state, 176, _STATE_WARPGROUPS),
-            Role(functools.partial(_solver, options, job, inputs.tokens, buffers), 136),
+            Role(scan_state, 184, _STATE_WARPGROUPS),
+            Role(functools.partial(_solver, options, job, inputs.tokens, buffers), 120),
             Role(functools.partial(_producer, job, inputs, outputs, buffers.scan), 24),
         )
 
