@@ -132,7 +132,7 @@ def scan(config: Config) -> Tiles:
     if config.key_dim > 128:  # with 16 columns, a warp could not hold both the state and the operands
         if has_room:
             return Tiles(columns, 128, TritonConfig(8, 2))
-        return Tiles(min(columns, 32), 64 if config.key_dim <= 192 else 32, TritonConfig(4))
+        return Tiles(min(columns, 32 if config.key_dim <= 192 else 16), 64, TritonConfig(4))
     if config.has_channel_gate:
         return Tiles(columns, 64, TritonConfig(warps, 2 if config.has_beta and (has_room or columns < 128) else 1))
     return Tiles(columns, max(columns, 64), TritonConfig(warps, 3 if has_room else 2))
