@@ -10,7 +10,7 @@ import pathlib
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchmarks import report, stand_in
+from benchmarks import report, stand_in, timing
 from benchmarks.report import TITLES
 
 if TYPE_CHECKING:
@@ -60,8 +60,7 @@ PEER_NAMES = {
 }
 _SECTIONS = {"delta rule": "GKR", "linear attention": "L", "softmax": "SD", "layers": "CN"}  # by their labels' initials
 _MMA_PEERS = "fla@80", "fa2"  # those that run on mma.sync
-_ON_H200 = " (H200)"
-_PROFILED = "G2", "K1", "L2", "L7", "S4", f"S4{_ON_H200}"
+_PROFILED = "G2", "K1", "L2", "L7", "S4"
 _NOISE = 0.05  # a smaller loss is within the spread from run to run
 _LONG_GAPS = 1.2  # the wall clock over the kernels' time, from which it is shown
 
@@ -111,13 +110,9 @@ def _bars(case: Case) -> dict[str, Bar]:
 
 
 def headline_cases(results: Results) -> dict[str, Case]:
-    """The README's cases by their titles, each from the H100 if it was timed beside a peer there."""
+    """The README's cases that were timed beside a peer, by their titles."""
     contested = {label: case for label, case in _cases(results).items() if _peers(case)}
-    found = {}
-    for label, title in HEADLINES.items():
-        for card in [card for card in ("", _ON_H200) if label + card in contested][:1]:
-            found[title + card] = contested[label + card]
-    return found
+    return {title: contested[label] for label, title in HEADLINES.items() if label in contested}
 
 
 def _headlines(results: Results) -> dict[str, dict[str, Bar]]:
@@ -144,7 +139,7 @@ def headline_chart(results: Results) -> "Figure":
         panel.tick_params(axis="y", length=0)
     panels[0].set_yticks(range(len(rows)), list(rows))
     panels[0].set_ylim(len(rows) - 0.4, -0.6)
-    figure.suptitle(f"Speed-up over the fastest peer timed, on one {results['card']} unless marked")
+    figure.suptitle(f"Speed-up over the fastest peer timed, on one {results['card']}")
     return figure
 
 
@@ -228,6 +223,10 @@ def _has_long_gaps(figures: Figures) -> bool:
     return any(one_pass["wall"] > _LONG_GAPS * one_pass["time"] for one_pass in figures.values())
 
 
+def _is_disturbed(figures: Figures) -> bool:
+    return any(one_pass["time"] > timing.DISTURBED * one_pass["wall"] for one_pass in figures.values())
+
+
 def _wall_clock(results: Results) -> str:
     rows = []
     for label, case in _cases(results).items():
@@ -266,10 +265,13 @@ def _run(results: Results) -> str:
         if is_older_code or one["run"][:10] < last_day:
             earlier[f"{one['source']}, on {one['run'][:10]}"].append(label if "@" not in name else f"{label} ({name})")
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    lines = [f"Figures are from one {results['card']}, or an H200 where marked, with {versions}."]
+    lines = [f"Figures are from one {results['card']}, with {versions}."]
     if earlier:
         lines.append("These were recorded before the present kernels, or on an earlier day:\n")
         lines += [f"- {source}: {', '.join(dict.fromkeys(labels))}" for source, labels in earlier.items()]
+    if disturbed := [label for label, case in _cases(results).items() if _is_disturbed(case["contenders"]["default"])]:
+        walls = (f"{label} ({_times(results['cases'][label]['contenders']['default'], 'wall')})" for label in disturbed)
+        lines.append(f"\nThese times are too long, as they exceed the wall clock in brackets: {', '.join(walls)}.")
     if failed := [f"{PEER_NAMES.get(name, name)} on {label}" for label, name, case in runs if name not in _timed(case)]:
         lines.append(f"\nThese failed, and have no time: {', '.join(failed)}.")
     return "\n".join(lines)
@@ -282,9 +284,8 @@ def _chart_with_its_text(results: Results) -> str:
 
 
 def recorded() -> tuple[Results, Results]:
-    """The results of the cases, and of the whole model. The cases from an H200 have that card in their labels."""
-    cases, others, model = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("latest", "h200", "model"))
-    cases["cases"] |= {f"{label}{_ON_H200}": case for label, case in others["cases"].items()}
+    """The results of the cases, and of the whole model."""
+    cases, model = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("latest", "model"))
     return cases, model
 
 

@@ -12,6 +12,9 @@ import jax
 # Runs some work, and gives the name and the microseconds of all that it did on the GPU.
 Profiler = Callable[[Callable[[], object]], list[tuple[str, float]]]
 
+# A process that opens the GPU pauses a running kernel, which then seems to take this much longer than the wall clock.
+DISTURBED = 1.15
+
 
 def profile_jax(work: Callable[[], object]) -> list[tuple[str, float]]:
     options = jax.profiler.ProfileOptions()
@@ -45,14 +48,20 @@ def measure(
 ) -> dict[str, Any]:
     """Microseconds for one call: `time` summed over its `kernels`, and the `wall` clock of queued calls.
 
-    The kernels' times are those of the median of `rounds` profiles.
+    The kernels' times are those of the median of `rounds` profiles. One that was disturbed is taken again.
     """
     call_and_wait(3)
     # The first round may still grow the pool of memory.
     wall = min(_wall_clock(call_and_wait, 2 * calls) for _ in range(2))
 
-    profiles = [profiler(lambda: call_and_wait(calls)) for _ in range(rounds)]
-    events = sorted(profiles, key=lambda events: sum(microseconds for _, microseconds in events))[rounds // 2]
+    def length(events: list[tuple[str, float]]) -> float:
+        return sum(microseconds for _, microseconds in events)
+
+    def profile() -> list[tuple[str, float]]:
+        events = profiler(lambda: call_and_wait(calls))
+        return profiler(lambda: call_and_wait(calls)) if length(events) > DISTURBED * wall * calls else events
+
+    events = sorted((profile() for _ in range(rounds)), key=length)[rounds // 2]
     kernels: dict[str, float] = collections.defaultdict(float)
     for name, microseconds in events:
         kernels[name[:60]] += microseconds / calls

@@ -142,14 +142,7 @@ def chain(config: Config) -> Tiles:
     return Tiles(min(32, power_of_two(config.value_dim)), min(64, power_of_two(config.key_dim)), TritonConfig(4))
 
 
-def _is_on_jax_triton_with_wgmma(config: Config) -> bool:
-    """That compiler spills the gradient kernels' widest tiles, but pipelines narrower ones well."""
-    return config.is_16_bit and has_wgmma(config.backend) and not takes_own_back_end(config.backend)
-
-
 def pairs(config: Config) -> Tiles:
-    if _is_on_jax_triton_with_wgmma(config) and not config.has_channel_gate:
-        return Tiles(_width(config.value_dim, 64), min(64, power_of_two(config.key_dim)), TritonConfig(4, 3))
     widest = 32
     if config.is_16_bit:
         widest = 128 if has_wgmma(config.backend) else 64 if config.key_dim <= 128 else 32
@@ -158,12 +151,14 @@ def pairs(config: Config) -> Tiles:
 
 
 def tokens(config: Config) -> Tiles:
+    """With wgmma and Triton 3.6, a pipelined loop over V gave the gradients other bits from run to run."""
+    may_pipeline = takes_own_back_end(config.backend) or not has_wgmma(config.backend)
     if not config.is_16_bit:
         values, keys, stages = 32, 32, 1
     elif config.has_channel_gate:
-        values, keys, stages = 64, 32, 2
+        values, keys, stages = (64, 32, 2) if may_pipeline else (128, 32, 1)
     else:
-        values, keys, stages = (64, 64, 3) if _is_on_jax_triton_with_wgmma(config) else (128, 64, 1)
+        values, keys, stages = 128, 64, 1
     return Tiles(_width(config.value_dim, values), _width(config.key_dim, keys), TritonConfig(4, stages))
 
 

@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from pallas_attn.core.arrays import ceil_div, power_of_two, reciprocal
 from pallas_attn.gpu.refs import Index, Ref, block
 from pallas_attn.gpu.triton import idioms
+from pallas_attn.gpu.triton.compilers import takes_own_back_end
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.softmax.algebra import EMPTY, LOWEST, Logits, Options, SoftmaxState, spread, with_remainder
 from pallas_attn.softmax.decoding import SplitResults
@@ -32,9 +33,10 @@ _CONFIGS: ConfigTable = {
     (2, 256): ((128, 64, 8, 2), (64, 32, 4, 1)),
     (2, 512): ((32, 32, 8, 2), (16, 16, 8, 1)),
     (4, 64): ((128, 32, 8, 2), (64, 32, 4, 2)),
-    (4, 128): ((128, 64, 8, 1), (32, 32, 4, 1)),
+    (4, 128): ((64, 64, 4, 1), (32, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
+_THROUGH_JAX_TRITON: ConfigTable = {**_CONFIGS, (4, 128): ((128, 64, 8, 1), (32, 32, 4, 1))}
 _ON_MMA = {128: (128, 32, 4, 3), 256: (64, 64, 4, 1)}
 _MERGE_TILE = 4096  # how many values a program of the merge holds: its splits times its columns
 
@@ -71,7 +73,8 @@ def _attend(program: Program, initial: SoftmaxState | None, results: ForwardResu
 
 
 def attend(work: Work, initial: SoftmaxState | None, options: Options) -> ForwardResults:
-    config = choose_config(_CONFIGS, work, options, _ON_MMA)
+    table = _CONFIGS if takes_own_back_end(options.backend) else _THROUGH_JAX_TRITON
+    config = choose_config(table, work, options, _ON_MMA)
     results = work.forward_results(config.resident)
     return launch_jobs(_attend, "softmax_forward", work, initial, results, config, options.backend)
 
