@@ -142,21 +142,25 @@ def chain(config: Config) -> Tiles:
     return Tiles(min(32, power_of_two(config.value_dim)), min(64, power_of_two(config.key_dim)), TritonConfig(4))
 
 
+def _may_pipeline_sums(config: Config) -> bool:
+    """Through jax-triton, pipelined sums of wgmmas over V give the gradients other bits from run to run."""
+    return takes_own_back_end(config.backend) or not has_wgmma(config.backend)
+
+
 def pairs(config: Config) -> Tiles:
     widest = 32
     if config.is_16_bit:
         widest = 128 if has_wgmma(config.backend) else 64 if config.key_dim <= 128 else 32
-    stages = 2 if widest == 128 and config.key_dim <= 128 else 1
+    may_pipeline = config.value_dim <= widest or _may_pipeline_sums(config)
+    stages = 2 if widest == 128 and config.key_dim <= 128 and may_pipeline else 1
     return Tiles(_width(config.value_dim, widest), min(widest, power_of_two(config.key_dim)), TritonConfig(4, stages))
 
 
 def tokens(config: Config) -> Tiles:
-    """With wgmma and Triton 3.6, a pipelined loop over V gave the gradients other bits from run to run."""
-    may_pipeline = takes_own_back_end(config.backend) or not has_wgmma(config.backend)
     if not config.is_16_bit:
         values, keys, stages = 32, 32, 1
     elif config.has_channel_gate:
-        values, keys, stages = (64, 32, 2) if may_pipeline else (128, 32, 1)
+        values, keys, stages = (64, 32, 2) if _may_pipeline_sums(config) else (128, 32, 1)
     else:
         values, keys, stages = 128, 64, 1
     return Tiles(_width(config.value_dim, values), _width(config.key_dim, keys), TritonConfig(4, stages))
