@@ -168,7 +168,8 @@ def prepare(problem: Problem, name: str) -> InJax | InTorch:
     if name in PEERS:
         peer = PEERS[name]
         if peer.is_torch:
-            importlib.import_module("torch").cuda.init()  # which takes seconds, and need not hold up the timing
+            # The import takes seconds, so it runs outside the lock. Opening the GPU here would disturb a timing.
+            importlib.import_module("torch")
             with turns.sharing_the_gpu():
                 return InTorch(problem, peer.load(problem.case), problem.passes if peer.trains else ["forward"])
         call = peer.load(problem.case)
