@@ -31,7 +31,7 @@ def delta():
     yield Problem(pa.gated_delta_rule, delta_problem(131, **SIZES, states=(2,)), IDS, options | {"max_segments": 2})
     yield Problem(pa.gated_delta_rule, delta_problem(5131, states=()), {}, options)  # split across SMs
     many = {"batch": current_device().cores, "key_dim": 40, "value_dim": 72}
-    yield Problem(pa.gated_delta_rule, delta_problem(131, **many), {}, {})  # the scan solves its own chunks
+    yield Problem(pa.gated_delta_rule, delta_problem(2051, **many), {}, {})  # the scan solves its own chunks
 
 
 def linear():
