@@ -35,6 +35,40 @@ class Report(NamedTuple):
     blocking_loads: int  # instructions that read global memory into registers, and so are not prefetched
 
 
+def racing_tiles(gpu_ir):
+    """The prefetched tiles that the next copy may overwrite while a wgmma still reads them.
+
+    Triton leaves a loop's accumulating wgmmas in flight, and gives their operands one more buffer for that. But it
+    gives none to a tile that is also read into registers.
+    """
+    found = []
+    for loop in gpu_ir.split("scf.for"):  # Names are unique only within a loop.
+        prefetched = set(re.findall(r"(%\w+) = ttg.memdesc_index", loop))
+        source = dict(re.findall(r"(%\w+) = ttg.memdesc_trans (%\w+)", loop))
+        waits = re.findall(r"ttng.warp_group_dot_wait (.*) {pendings = [1-9]", loop)
+        in_flight = {source.get(name, name) for operands in waits for name in operands.split(", ")}
+        in_registers = {source.get(name, name) for name in re.findall(r"ttg.local_load (%\w+)", loop)}
+        found += prefetched & in_flight & in_registers
+    return found
+
+
+@contextlib.contextmanager
+def _refusing_races():
+    if not importlib.util.find_spec("triton"):
+        yield
+        return
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    def checked(*arguments, real=CUDABackend.make_ttgir):
+        module = real(*arguments)
+        text = str(module)
+        assert not racing_tiles(text), f"{re.search(r'tt.func public @(.+?)[(]', text)[1]} has a race"
+        return module
+
+    with mock.patch.object(CUDABackend, "make_ttgir", staticmethod(checked)):
+        yield
+
+
 @contextlib.contextmanager
 def recording():
     """Gives a list that fills with the kernels that jax-triton compiles."""
@@ -46,7 +80,7 @@ def recording():
         return real(name, warps, blocks, shared_bytes, ptx, *rest)
 
     jax_triton._jitted.cache_clear()
-    with mock.patch.object(gpu_triton, "TritonKernel", record):
+    with mock.patch.object(gpu_triton, "TritonKernel", record), _refusing_races():
         yield printed
 
 

@@ -142,17 +142,18 @@ def chain(config: Config) -> Tiles:
     return Tiles(min(32, power_of_two(config.value_dim)), min(64, power_of_two(config.key_dim)), TritonConfig(4))
 
 
-def _may_pipeline_sums(config: Config) -> bool:
-    """Through jax-triton, pipelined sums of wgmmas over V give the gradients other bits from run to run."""
-    return takes_own_back_end(config.backend) or not has_wgmma(config.backend)
+def _is_on_jax_triton_with_wgmma(config: Config) -> bool:
+    """That compiler spills the gradient kernels' widest tiles, but pipelines narrower ones well."""
+    return config.is_16_bit and has_wgmma(config.backend) and not takes_own_back_end(config.backend)
 
 
 def pairs(config: Config) -> Tiles:
+    if _is_on_jax_triton_with_wgmma(config) and not config.has_channel_gate:
+        return Tiles(_width(config.value_dim, 64), min(64, power_of_two(config.key_dim)), TritonConfig(4, 3))
     widest = 32
     if config.is_16_bit:
         widest = 128 if has_wgmma(config.backend) else 64 if config.key_dim <= 128 else 32
-    may_pipeline = config.value_dim <= widest or _may_pipeline_sums(config)
-    stages = 2 if widest == 128 and config.key_dim <= 128 and may_pipeline else 1
+    stages = 2 if widest == 128 and config.key_dim <= 128 else 1
     return Tiles(_width(config.value_dim, widest), min(widest, power_of_two(config.key_dim)), TritonConfig(4, stages))
 
 
@@ -160,9 +161,9 @@ def tokens(config: Config) -> Tiles:
     if not config.is_16_bit:
         values, keys, stages = 32, 32, 1
     elif config.has_channel_gate:
-        values, keys, stages = (64, 32, 2) if _may_pipeline_sums(config) else (128, 32, 1)
+        values, keys, stages = 64, 32, 2
     else:
-        values, keys, stages = 128, 64, 1
+        values, keys, stages = (64, 64, 3) if _is_on_jax_triton_with_wgmma(config) else (128, 64, 1)
     return Tiles(_width(config.value_dim, values), _width(config.key_dim, keys), TritonConfig(4, stages))
 
 

@@ -36,7 +36,7 @@ from pallas_attn.chunked.triton.program import Algebra, Program, Tokens, for_eac
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON, Gradients, sum_of_squares
 from pallas_attn.core.arrays import ceil_div, shape_of
 from pallas_attn.gpu.refs import Index, Ref, block
-from pallas_attn.gpu.triton.idioms import after_barrier
+from pallas_attn.gpu.triton.idioms import after_barrier, waited_for
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 
 
@@ -119,9 +119,15 @@ def _state_products(program: Program, inputs: GradientInputs, keys: pl.Slice, ti
         states = [load_tile(ref, *program.place, columns, keys) for ref in (inputs.states, inputs.d_states)]
         return steps.state_products(config.dot, *_value_tiles(program, inputs, columns), *states)
 
+    def add_columns(number: Index, sums: StateProducts) -> StateProducts:
+        sums = jax.tree.map(jnp.add, sums, of_columns(number))
+        return sums._replace(v_new_d_state=waited_for(config.backend, sums.v_new_d_state))
+
+    if (blocks := ceil_div(config.value_dim, tiles.values)) == 1:
+        return of_columns(0)
     tile = _zeros(config.chunk, tiles.keys)
     zeros = StateProducts(tile, None if inputs.dv is None else tile, tile, _zeros(tiles.keys))
-    return sum_over(ceil_div(config.value_dim, tiles.values), of_columns, zeros)
+    return lax.fori_loop(0, blocks, add_columns, zeros)
 
 
 def _store_key_block(

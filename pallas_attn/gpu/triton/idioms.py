@@ -71,6 +71,17 @@ def after_barrier(backend: Backend, value: jax.Array) -> jax.Array:
     return _after_barrier.bind(value)
 
 
+def waited_for(backend: Backend, total: jax.Array) -> jax.Array:
+    """A loop's float32 sum of products, once this turn's wgmmas are done. Apply it to the last such sum.
+
+    A loop needs this if a prefetched operand is also read into registers. Triton then gives that operand one buffer too
+    few, and the next copy overwrites it under a wgmma that was left running. Any use of the sum makes Triton wait.
+    """
+    if backend.interpret or not has_wgmma(backend):
+        return total
+    return inline_ptx("mov.b32 $0, $1;", "=f,f", total, jnp.float32, 1)
+
+
 def count(indices: pl.Slice) -> jax.Array:
     return indices.start + lax.iota(jnp.int32, int(indices.size))
 

@@ -30,7 +30,7 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, chunks_of
 from pallas_attn.core.arrays import ceil_div, indices, keep, power_of_two, take_along_time
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.gpu.triton.idioms import has_wgmma
+from pallas_attn.gpu.triton.idioms import has_wgmma, waited_for
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.linear.algebra import HI_LO, MIN_SCORE_DESCALE, add_product, float16_descale
 from pallas_attn.linear.scan import ChunkStates, Factor, Layout, Scan, ScanInputs, ScanOutputs, as_partial_sums
@@ -193,7 +193,7 @@ def _inter_chunk_gradients(program: _Program, head: Head, q: jax.Array, k: jax.A
         tile, d_tile = state.strip(rows), d_state.strip(rows)
         return _Products(
             add_product(chunk.dot, sums.d_out_state, d_out, tile),
-            add_product(chunk.dot, sums.v_d_state, v, d_tile),
+            waited_for(program.scan.backend, add_product(chunk.dot, sums.v_d_state, v, d_tile)),
             sums.state_d_state + jnp.sum(tile.astype(jnp.float32) * d_tile.astype(jnp.float32), 1),
         )
 
