@@ -64,7 +64,8 @@ from pallas_attn.gpu.mosaic.launch import Role, launch, share_of, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.kda.levels import Level, level_count
-from pallas_attn.kda.mosaic.solve import GATE_SCALE, PerToken
+from pallas_attn.kda.mosaic.solve import PerToken
+from pallas_attn.kda.mosaic.spans import GATE_SCALE
 
 _HALF = CHUNK // 2
 _LEVELS = level_count(CHUNK)

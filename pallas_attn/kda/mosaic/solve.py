@@ -19,20 +19,22 @@ scaled to the same length. That leaves room for inputs of any size, and float16 
 which the inverse needs when keys are alike. It relies on F being at most 1, as it is unless a gate is positive.
 
 Speed: the kernel is bound by its instructions, not by memory or the tensor cores. Each entry of k costs eight
-exponentials, and every level is a chain of two wgmmas that the warpgroup has to wait for.
+exponentials, and every level is a chain of two wgmmas that the warpgroup has to wait for. The buffers stay under 195
+KiB. Beyond that the L1 cache shrinks to less than a chunk's gates, and loading them takes longer.
 
     warpgroup   role
     0, 1        Each solves its own chunks with its own buffers, so that one computes while the other waits.
 
-    barrier     arrives                       waits
-    loaded      TMA, with a chunk's q and k   the warpgroup that asked for them
+    barrier        arrives                             waits
+    loaded         TMA, with a chunk's q and k         the warpgroup that asked for them
+    spans_loaded   TMA, with the table of `spans.py`   both warpgroups, before their first chunk
 
 One chunk, whose gates are already in registers:
 
     1. Wait for q and k. Write the gates to shared memory, and keep track of the largest. Scale the rows of q and k into
-       float16 registers, and compute the diagonal of Z.
-    2. Start the TMA loads of the next chunk's q and k, and the stores of the per-token vectors and the gates.
-    3. For each 64 channels, compute and store q_read, k_read, k_write and decay_chunk.
+       float16 registers, and compute the diagonal of Z and decay_chunk.
+    2. Start the TMA loads of the next chunk's q and k, and the stores of the vectors and the gates.
+    3. For each 64 channels, compute and store q_read, k_read and k_write.
     4. For each level, compute F, write X to shared memory, and multiply Y X^T. Then store P^T.
     5. Start loading the next chunk's gates into registers. Invert while they arrive, and store T.
 
@@ -45,7 +47,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -67,14 +69,11 @@ from pallas_attn.gpu.mosaic import idioms, tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column, per_row, spread, transposed, triangle
 from pallas_attn.gpu.mosaic.launch import launch
 from pallas_attn.gpu.refs import Ref
-from pallas_attn.kda.levels import Level, level_count
-
-# The gates are multiplied by this before they are rounded to float16. A mild gate then stays clear of the subnormals,
-# and the strongest stays below 65504.
-GATE_SCALE = 256.0
+from pallas_attn.kda.levels import level_count
+from pallas_attn.kda.mosaic import spans
+from pallas_attn.kda.mosaic.spans import GATE_SCALE
 
 _WARPGROUPS = 2  # a third would leave too few registers to hold q and k
-_HALF = CHUNK // 2
 _LENGTH = 2.0**14  # of a row of q or k in float16
 _LEAST_SQUARE = 1e-36  # keeps the scale of a row of zeros finite
 
@@ -113,18 +112,21 @@ class SolveInputs(NamedTuple):
 
 
 class _Buffers(NamedTuple):
-    """Shared memory. The first axis of each buffer is the warpgroup."""
+    """Shared memory. The first axis of each buffer is the warpgroup, except for the last two, which they share."""
 
     q: Ref
     k: Ref
     gates: Ref
     per_token: Ref
+    decay_chunk: Ref
     largest_gate: Ref  # the largest seen in each row of `gates`, and then the largest of those in every place
     x: Ref  # a level's X
     column_weights: Ref  # what the columns of Z are multiplied by: first for P^T, then for the matrix to invert
-    staging: Ref  # up to three result tiles, which TMA stores from here
+    staging: Ref  # a result tile, which TMA stores from here
     inverting: Ref  # None for GLA
     loaded: Ref
+    spans: Ref = None
+    spans_loaded: Ref = None
 
 
 # Loading q, k and the gates
@@ -243,19 +245,6 @@ def _diagonal_pairs(buffers: _Buffers, q: _Rows, k: _Rows) -> jax.Array:
     return jnp.where(k.scale == 0, 0.0, own * q.scale * k.scale)
 
 
-def _span_operand(span: jax.Array) -> jax.Array:
-    """A span as wgmma's left operand. Its entries are 1 / GATE_SCALE, which undoes the gates' scaling."""
-    return idioms.narrow(jnp.where(span, 1 / GATE_SCALE, 0.0), jnp.float16)
-
-
-def _level_span(number: jax.Array) -> jax.Array:
-    """A level's span never crosses the middle of the chunk, so only its two diagonal blocks are computed."""
-    token, _ = idioms.indices(_HALF)
-    stack = _span_operand(Level(number, CHUNK).spans(token, gate=idioms.fresh_columns(_HALF) + (token & _HALF)))
-    halves = [jnp.where(token & _HALF == start, 1.0, 0.0).astype(jnp.float16) for start in (0, _HALF)]
-    return jnp.concatenate([stack * half for half in halves], 1)
-
-
 def _decays(span: jax.Array, gates: Ref, strip: int) -> jax.Array:
     """The decays of 64 channels."""
     # exp(span g)
@@ -279,7 +268,8 @@ def _over_levels(level_product: Callable[[jax.Array], jax.Array], diagonal: jax.
         # This also takes the pairs of the higher levels, which overwrite them in their turn.
         row, column = idioms.indices(8)
         differing_bits = lax.optimization_barrier(row ^ column)
-        meets = jnp.concatenate([differing_bits ^ start >= 1 << number for start in range(0, CHUNK, 8)], 1)
+        high_bits = lax.optimization_barrier(-1 << number)  # as a mask, it makes each test one instruction
+        meets = jnp.concatenate([(differing_bits ^ start) & high_bits != 0 for start in range(0, CHUNK, 8)], 1)
         return jnp.where(meets, product, pairs)
 
     # A loop, as the unrolled levels would not fit the registers.
@@ -294,7 +284,7 @@ def _pairs(q: _Rows, k: _Rows, diagonal: jax.Array, buffers: _Buffers) -> jax.Ar
         plgpu.commit_smem()  # every warp is done with the last level's X
         y = []
         # span g, for all channels at once, so that the warpgroup waits only once
-        log2_factors = idioms.product(_level_span(number), buffers.gates)
+        log2_factors = idioms.product(spans.of_level(buffers.spans, number), buffers.gates)
         for strip in range(len(k.unit)):
             factor = jnp.exp2(log2_factors[:, strip * WIDTH : (strip + 1) * WIDTH]).astype(jnp.float16)
             x = factor * _q_or_k(number, q.unit[strip], k.unit[strip])
@@ -316,13 +306,17 @@ def _invert(backend: Backend, lower: jax.Array, buffers: _Buffers) -> jax.Array:
 # The same for a chunk with a positive gate, where F, Z and T may be far beyond the range of float16
 
 
-def _stage_parts(tile: jax.Array, staging: Ref) -> list[Ref]:
-    """Writes a right operand to shared memory, as its high and its low part in bfloat16."""
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has finished reading the staging buffers
+def _stage_parts(tile: jax.Array, buffers: _Buffers) -> list[Ref]:
+    """Writes a right operand to shared memory, as its high and its low part in bfloat16.
+
+    The low part goes into k's buffer, which is free because this pass loads no chunk ahead.
+    """
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has finished reading the staging buffer
     plgpu.commit_smem()  # and so has every warp's last product
-    staging[0], staging[1] = idioms.two_parts(tile, staging.dtype)
+    high, low = buffers.staging, tma.tiled(buffers.k).at[:, block(0)]
+    high[...], low[...] = idioms.two_parts(tile, high.dtype)
     plgpu.commit_smem()
-    return [staging.at[0], staging.at[1]]
+    return [high, low]
 
 
 def _add_product_of_parts(total: jax.Array, left: jax.Array, right_high: Ref, right_low: Ref) -> jax.Array:
@@ -341,9 +335,9 @@ def _growing_pairs(q: _Rows, k: _Rows, diagonal: jax.Array, buffers: _Buffers) -
         product = idioms.zeros(CHUNK)
         for strip in range(len(k.unit)):
             keys = buffers.x.at[:, block(strip)]
-            factor = _decays(_level_span(number), buffers.gates, strip)
+            factor = _decays(spans.of_level(buffers.spans, number), buffers.gates, strip)
             x = factor * _q_or_k(number, q.unit[strip], plgpu.load(keys, layout=idioms.TILE)).astype(jnp.float32)
-            x_parts = _stage_parts(x, buffers.staging)
+            x_parts = _stage_parts(x, buffers)
             y = factor * idioms.load_tile(keys) * spread(k.weight)
             # Y X^T
             product = _add_product_of_parts(product, y, *map(transposed, x_parts))
@@ -359,7 +353,7 @@ def _growing_invert(lower: jax.Array, buffers: _Buffers) -> jax.Array:
         row, _ = idioms.indices()
         off_diagonal_blocks = jnp.where((row ^ idioms.fresh_columns(CHUNK)) >> level == 1, lower, 0.0)
         # A += off_diagonal_blocks(A) A
-        return _add_product_of_parts(lower, off_diagonal_blocks, *_stage_parts(lower, buffers.staging))
+        return _add_product_of_parts(lower, off_diagonal_blocks, *_stage_parts(lower, buffers))
 
     return lax.fori_loop(0, level_count(CHUNK), merge_blocks, lower)
 
@@ -367,34 +361,30 @@ def _growing_invert(lower: jax.Array, buffers: _Buffers) -> jax.Array:
 # The results
 
 
-def _store_tiles(staging: Ref, results: Iterable[tuple[jax.Array, Ref]]) -> None:
-    """Stores (tile, destination) pairs by TMA. Given a generator, only one tile at a time takes registers."""
-    places = []
-    for index, (tile, place) in enumerate(results):
-        if index == 0:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has finished reading the staging buffers
-        staging[index] = idioms.narrow(tile, staging.dtype)
-        places.append(place)
+def _store_tile(staging: Ref, tile: jax.Array, place: Ref) -> None:
+    rounded = idioms.narrow(tile, staging.dtype)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has finished reading the previous tile
+    staging[...] = rounded
     plgpu.commit_smem()
-    for index, place in enumerate(places):
-        plgpu.copy_smem_to_gmem(staging.at[index], place)
+    plgpu.copy_smem_to_gmem(staging, place)
 
 
-def _decayed_tiles(
-    q: _Rows, k: _Rows, beta: jax.Array, scale: float, gates: Ref, solved: Solved, strip: int
-) -> Iterator[tuple[jax.Array, Ref]]:
-    """64 channels of q_read, k_read and k_write, each with its destination."""
-    decay_from_start = _decays(_span_operand(triangle(operator.ge)), gates, strip)
-    yield q.decayed(strip, decay_from_start, scale), solved.q_read.at[:, block(strip)]
+def _store_decayed(
+    q: _Rows, k: _Rows, beta: jax.Array, scale: float, buffers: _Buffers, solved: Solved, strip: int
+) -> None:
+    """Stores 64 channels of q_read, k_read and k_write."""
+    decay_from_start = _decays(spans.from_start(buffers.spans), buffers.gates, strip)
+    _store_tile(buffers.staging, q.decayed(strip, decay_from_start, scale), solved.q_read.at[:, block(strip)])
     if solved.k_read is not None:
-        yield k.decayed(strip, decay_from_start, -1.0), solved.k_read.at[:, block(strip)]
-    decay_to_end = _decays(_span_operand(triangle(operator.lt)), gates, strip)
-    yield k.decayed(strip, decay_to_end, beta), solved.k_write.at[:, block(strip)]
+        _store_tile(buffers.staging, k.decayed(strip, decay_from_start, -1.0), solved.k_read.at[:, block(strip)])
+    decay_to_end = _decays(spans.to_end(buffers.spans), buffers.gates, strip)
+    _store_tile(buffers.staging, k.decayed(strip, decay_to_end, beta), solved.k_write.at[:, block(strip)])
 
 
-def _store_decay_chunk(gates: Ref, decay_chunk: Ref, strip: int) -> None:
-    total = idioms.load_tile(transposed(gates.at[:, block(strip)])).sum(1)
-    idioms.store_plain(decay_chunk.at[strip], jnp.exp2(total / GATE_SCALE))
+def _write_decay_chunk(buffers: _Buffers) -> None:
+    for strip in range(buffers.decay_chunk.shape[0]):
+        total = idioms.load_tile(transposed(buffers.gates.at[:, block(strip)])).sum(1)
+        idioms.store_plain(buffers.decay_chunk.at[strip], jnp.exp2(total / GATE_SCALE))
 
 
 def _store_inverse(
@@ -404,7 +394,7 @@ def _store_inverse(
     lower = invert(jnp.where(triangle(operator.gt), pairs * -per_column(buffers.column_weights.at[1]), 0.0), buffers)
     row, _ = idioms.indices()
     tile = jnp.where(triangle(operator.eq), 1.0, dithered(lower, row, buffers.staging.dtype))
-    _store_tiles(buffers.staging, [(tile, solved.inverse)])
+    _store_tile(buffers.staging, tile, solved.inverse)
 
 
 # The kernel and its launch
@@ -432,18 +422,19 @@ def _solve_up_to_scores(
     beta = _ones() if solved.inverse is None else load_vector(buffers.per_token.at[PerToken.BETA])
     idioms.store_plain(buffers.column_weights.at[0], scale * q.weight)
     idioms.store_plain(buffers.column_weights.at[1], beta * k.weight)
+    _write_decay_chunk(buffers)
     plgpu.commit_smem()
 
     # 2. Prefetch the next q and k.
     prefetch()
     plgpu.copy_smem_to_gmem(buffers.per_token, solved.per_token)
+    plgpu.copy_smem_to_gmem(buffers.decay_chunk, solved.decay_chunk)
     if solved.gates is not None:
         plgpu.copy_smem_to_gmem(buffers.gates, solved.gates)
 
     # 3. Decay q and k for their products with the state.
     for strip in range(len(k.unit)):
-        _store_tiles(buffers.staging, _decayed_tiles(q, k, beta, scale, buffers.gates, solved, strip))
-        _store_decay_chunk(buffers.gates, solved.decay_chunk, strip)
+        _store_decayed(q, k, beta, scale, buffers, solved, strip)
 
     # 4. Run the levels.
     pairs = pairs_of(q, k, diagonal, buffers)
@@ -457,16 +448,21 @@ def _kernel(
     l2norm: bool,
     backend: Backend,
     blocks: int,
-    arrays: SolveInputs,
+    inputs: tuple[SolveInputs, Ref],
     results: Solved,
     all_buffers: _Buffers,
 ) -> None:
+    arrays, span_table = inputs
     batch, heads, chunks = results.scores.shape[:3]
     worker = Worker(batch, heads, chunks, blocks, _WARPGROUPS, arrays.schedule)
-    own_buffers = functools.partial(idioms.select_buffers, all_buffers, lax.axis_index("warpgroup"))
+    warpgroup = lax.axis_index("warpgroup")
     up_to_scores = functools.partial(
         _solve_up_to_scores, scale=scale, l2norm=l2norm, is_packed=arrays.packing is not None
     )
+
+    def own_buffers() -> _Buffers:
+        own = idioms.select_buffers(all_buffers._replace(spans=None, spans_loaded=None), warpgroup)
+        return own._replace(spans=all_buffers.spans)
 
     def load_tokens(step: jax.Array, buffers: _Buffers) -> None:
         @pl.when(step < worker.steps)
@@ -491,9 +487,9 @@ def _kernel(
         # 5. Load the next gates behind the chunk's last piece of work: KDA's inverse, or GLA's store of P^T.
         if solved.inverse is None:
             next_gates = load_gates(step + 1)
-            _store_tiles(buffers.staging, [(scores, solved.scores)])
+            _store_tile(buffers.staging, scores, solved.scores)
         else:
-            _store_tiles(buffers.staging, [(scores, solved.scores)])
+            _store_tile(buffers.staging, scores, solved.scores)
             next_gates = load_gates(step + 1)
             _store_inverse(pairs, functools.partial(_invert, backend), buffers, solved)
         return next_gates
@@ -508,13 +504,16 @@ def _kernel(
             load_tokens(step, buffers)
             plgpu.barrier_wait(buffers.loaded)
             pairs, scores = up_to_scores(buffers, solved, lambda: None, _growing_pairs)
-            _store_tiles(buffers.staging, [(scores, solved.scores)])
+            _store_tile(buffers.staging, scores, solved.scores)
             if solved.inverse is not None:
                 _store_inverse(pairs, _growing_invert, buffers, solved)
 
+    pl.when(warpgroup == 0)(lambda: plgpu.copy_gmem_to_smem(span_table, all_buffers.spans, all_buffers.spans_loaded))
     load_tokens(jnp.int32(0), own_buffers())
+    first_gates = load_gates(jnp.int32(0))
     _forget_largest_gate(own_buffers())
-    lax.fori_loop(0, worker.steps, solve_chunk, load_gates(jnp.int32(0)))
+    plgpu.barrier_wait(all_buffers.spans_loaded)
+    lax.fori_loop(0, worker.steps, solve_chunk, first_gates)
     plgpu.wait_smem_to_gmem(0)  # these results must be in memory before any of them is written again
 
     @pl.when(_may_grow(own_buffers()))
@@ -523,7 +522,7 @@ def _kernel(
         plgpu.wait_smem_to_gmem(0)
 
 
-def _buffers(arrays: SolveInputs, backend: Backend) -> _Buffers:
+def _buffers(arrays: SolveInputs, span_table: jax.Array, backend: Backend) -> _Buffers:
     key_dim = round_up(arrays.g.shape[3], WIDTH)
     k = for_buffers(arrays.k, arrays.schedule, backend)
     tokens = tma.buffer_for(k, _WARPGROUPS, CHUNK, key_dim)
@@ -533,12 +532,15 @@ def _buffers(arrays: SolveInputs, backend: Backend) -> _Buffers:
         k=tokens,
         gates=in_float16,
         per_token=idioms.vectors(_WARPGROUPS, len(PerToken)),
+        decay_chunk=idioms.vectors(_WARPGROUPS, key_dim // WIDTH),
         largest_gate=idioms.vectors(_WARPGROUPS, 2),
         x=in_float16,
         column_weights=idioms.vectors(_WARPGROUPS, 2),
-        staging=idioms.tiles((_WARPGROUPS, 3, CHUNK, WIDTH), arrays.k.dtype),
+        staging=idioms.tiles((_WARPGROUPS, CHUNK, WIDTH), arrays.k.dtype),
         inverting=None if arrays.beta is None else inverse.buffers_for(_WARPGROUPS),
         loaded=plgpu.Barrier(num_arrivals=2 * tma.arrivals(k, CHUNK, key_dim), num_barriers=_WARPGROUPS),
+        spans=spans.buffer_for(span_table),
+        spans_loaded=plgpu.Barrier(),
     )
 
 
@@ -564,4 +566,5 @@ def solve(
     )
     blocks = min(backend.device.cores, math.prod(each_chunk))
     kernel = functools.partial(_kernel, scale, l2norm, backend, blocks)
-    return launch(kernel, "channels_solve", arrays, results, _buffers(arrays, backend), blocks, _WARPGROUPS, backend)
+    inputs = arrays, spans.table()
+    return launch(kernel, "channels_solve", inputs, results, _buffers(*inputs, backend), blocks, _WARPGROUPS, backend)
