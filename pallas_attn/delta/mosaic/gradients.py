@@ -492,7 +492,7 @@ def _store_gradients(
 
     Semaphores fix the order of the additions, so every run gives the same bits. In a group of two, the blocks go first
     in alternate steps. Then neither runs ahead, and the q, k and sums that they share stay in L2. In a larger group,
-    such a rotation would cost more in waiting than it saves.
+    such a rotation would cost more in waiting than it saves, and so would a limit on the first block's lead.
 
     A block waits only for its own group, so no wait hangs if all blocks get an SM. `TileScheduler.workers` launches no
     more blocks than the GPU has SMs. If the process gets fewer, as under MPS, two are enough as long as blocks start in

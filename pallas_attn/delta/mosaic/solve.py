@@ -49,7 +49,7 @@ from pallas_attn.gpu.mosaic.idioms import WIDTH, block, load_vector, per_column,
 from pallas_attn.gpu.mosaic.launch import fits, launch
 from pallas_attn.gpu.refs import Ref
 
-MOST_WARPGROUPS = 4  # l2norm takes one fewer, as it needs more than the 128 registers that four can have
+MOST_WARPGROUPS = 4  # of 128 registers
 
 # T is lower triangular, and the scans that read it are bound by memory bandwidth. So its zero quadrant is not stored:
 #
@@ -148,18 +148,17 @@ def lower_triangle(
     `after_reading` may overwrite q and k.
     """
 
-    def products(gram: Ref, query_gram: Ref = None) -> tuple[jax.Array, jax.Array | None]:
-        if options.l2norm:
-            # Q Q^T, for its diagonal
-            plgpu.wgmma(query_gram, tokens.q, transposed(tokens.q))
-        # K K^T
-        plgpu.wgmma(gram, tokens.k, transposed(tokens.k))
+    def sum_gates() -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has read the previous chunk's results
-        idioms.store_plain(scales.at[Scale.LOG2_DECAY], summed_log2(tokens.g))  # while the products run
-        query_squares = idioms.diagonal(idioms.finished(query_gram, pending=1)) if options.l2norm else None
-        return idioms.finished(gram), query_squares
+        idioms.store_plain(scales.at[Scale.LOG2_DECAY], summed_log2(tokens.g))
 
-    gram, query_squares = idioms.with_accumulators(products, *[CHUNK] * (1 + options.l2norm))
+    query_squares = None
+    if options.l2norm:  # The two products run in turn, as their results would not fit 128 registers together.
+        # Q Q^T, for its diagonal
+        query_gram, _ = idioms.product_beside(tokens.q, transposed(tokens.q), sum_gates)
+        query_squares = lax.optimization_barrier(idioms.diagonal(query_gram))
+    # K K^T
+    gram, _ = idioms.product_beside(tokens.k, transposed(tokens.k), (lambda: None) if options.l2norm else sum_gates)
     decay_chunk = _fill_scales(options.scale, tokens, scales, gram, query_squares)
     after_reading()
     weight = -per_column(scales.at[Scale.BETA])
@@ -299,7 +298,7 @@ def solve(arrays: Tokens, schedule: Schedule | None, options: Options) -> Solved
     buffers_for = functools.partial(_buffers, arrays._replace(q=q, k=k))
     items = results.log_decay_chunk.size
     cores = options.backend.device.cores
-    most = min(MOST_WARPGROUPS - options.l2norm, ceil_div(items, cores))
+    most = min(MOST_WARPGROUPS, ceil_div(items, cores))
     warpgroups = next(count for count in range(most, 0, -1) if fits(buffers_for(count)))
     blocks = min(cores, ceil_div(items, warpgroups))
     kernel = functools.partial(_kernel, options, blocks)
