@@ -94,12 +94,16 @@ def phase_steps(rope: Rope) -> PhaseSteps:
     return PhaseSteps(whole.astype(np.int32), fraction, correction.astype(np.float32))
 
 
-def cos_and_sin(positions: jax.Array, steps: PhaseSteps, amplitude: float) -> tuple[jax.Array, jax.Array]:
-    """The int32 positions broadcast against the steps. Each angle is exact to 1e-6 radians, at any position."""
+def angles_at(positions: jax.Array, steps: PhaseSteps) -> jax.Array:
+    """The int32 positions broadcast against the steps. Each angle is exact to 1e-6 radians, and under 1.5 turns."""
     phase = (positions * steps.whole).astype(jnp.float32) + positions.astype(jnp.float32) * steps.fraction
     if steps.correction is not None:
         phase += jnp.maximum(positions - _CYCLE_START, 0).astype(jnp.float32) * steps.correction
-    angles = phase * (2 * math.pi / _TURN)
+    return phase * (2 * math.pi / _TURN)
+
+
+def cos_and_sin(positions: jax.Array, steps: PhaseSteps, amplitude: float) -> tuple[jax.Array, jax.Array]:
+    angles = angles_at(positions, steps)
     return amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
 
 

@@ -26,6 +26,7 @@ from pallas_attn.decode.algebra import (
     SPOILED,
     PhaseSteps,
     Rope,
+    angles_at,
     continuation,
     cos_and_sin,
     is_page,
@@ -35,7 +36,7 @@ from pallas_attn.decode.algebra import (
     to_e4m3,
 )
 from pallas_attn.gpu.refs import Ref
-from pallas_attn.gpu.triton.idioms import after_barrier, inside, load, store
+from pallas_attn.gpu.triton.idioms import after_barrier, inline_ptx, inside, load, store
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 
 _Angles: TypeAlias = tuple[Ref, Ref]  # the cosine and the sine for each of RoPE's pairs
@@ -139,6 +140,18 @@ def _normalise(tiles: list[_Tile], norm: RmsNorm | None, shape: tuple[int, ...])
     return [tile._replace(values=tile.values * factor * tile.scale) for tile in tiles]
 
 
+def _cos_and_sin(position: jax.Array, steps: PhaseSteps, amplitude: float, backend: Backend) -> _Angles:
+    """By the GPU's own instructions, which are exact to 1e-6 for such small angles.
+
+    Every thread needs 32 results. As calls of `jnp.sin`, which reduces any angle, they would take most of its time.
+    """
+    if backend.interpret:
+        return cos_and_sin(position, steps, amplitude)
+    angles = angles_at(position, steps)
+    cos, sin = (inline_ptx(f"{name}.approx.f32 $0, $1;", "=f,f", angles, jnp.float32, 1) for name in ("cos", "sin"))
+    return amplitude * cos, amplitude * sin
+
+
 def _rotate(tiles: list[_Tile], cos: jax.Array, sin: jax.Array) -> list[_Tile]:
     first, second, *rest = tiles
     first_values, second_values = rotate_pairs(first.values, second.values, cos[None], sin[None])
@@ -224,7 +237,7 @@ def _kernel(rope: Rope | None, is_ring: bool, backend: Backend, inputs: _Inputs,
     position = length if inputs.positions is None else inputs.positions[row, 0 * row]
 
     cache, queries = results
-    angles = None if rope is None else cos_and_sin(position, steps, rope.amplitude)
+    angles = None if rope is None else _cos_and_sin(position, steps, rope.amplitude, backend)
     token.store(angles, queries, (cache.keys, cache.values), place)
     store(cache.is_token.at[slot, index], place.is_stored, mask=place.is_stored)
     # Every warp reads the length and the id, and must have done so before they are overwritten.

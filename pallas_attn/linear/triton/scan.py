@@ -82,7 +82,8 @@ def choose_config(scan: Scan, arrays: ScanInputs) -> Config:
     value_dim = power_of_two((arrays.state if arrays.values is None else arrays.values).shape[-1])
     on_wgmma = has_wgmma(scan.backend) and value_dim >= 64  # fewer columns take mma.sync there too
     if scan.is_decoding:  # many small programs keep more of the state's loads in flight
-        chunk, columns, warps, stages = DECODING, 32, 2, 1
+        fits_one_warp = width <= 128 and tokens.dtype != jnp.float32 and not (scan.precise or scan.is_gradient)
+        chunk, columns, warps, stages = DECODING, 32, 1 if fits_one_warp else 2, 1
     elif matmul(scan, tokens.dtype).dtype == jnp.float32:
         chunk, columns, warps, stages = (16, 64, 4, 1) if width <= 128 or on_wgmma else (16, 32, 8, 1)
     elif width > 128:
