@@ -53,17 +53,18 @@ def _equal_shares(steps: np.ndarray, columns: int, cores: int) -> list[list[int]
     return shares
 
 
-def _shrinking_shares(jobs: int, cores: int) -> list[list[int]]:
+def _shrinking_shares(jobs: int, cores: int, spare_waves: int) -> list[list[int]]:
     """Several rounds of blocks, if the jobs' lengths depend on the data.
 
-    The blocks of a round share half of the jobs that are left, and the last blocks have one job each. The GPU starts a
-    block whenever an SM is free, so later blocks even out the earlier ones, and an SM starts only a few blocks. The
-    jobs come longest first, and are dealt forwards and backwards in turn so that no block always gets the longest.
+    The blocks of a round share half of the jobs that are left, not counting `spare_waves` jobs for each SM, and the
+    last blocks have one job each. The GPU starts a block whenever an SM is free, so later blocks even out the earlier
+    ones, and an SM starts only a few blocks. The jobs come longest first, and are dealt forwards and backwards in turn
+    so that no block always gets the longest.
     """
     waves = [range(first, first + cores) for first in range(0, jobs, cores)]
     shares = []
     while waves:
-        count = max(1, len(waves) // 2)
+        count = max(1, (len(waves) - spare_waves) // 2)
         dealt = [wave[::-1] if index % 2 else wave for index, wave in enumerate(waves[:count])]
         shares += [[job for job in share if job < jobs] for share in zip(*dealt, strict=True)]
         waves = waves[count:]
@@ -82,7 +83,8 @@ def schedule_tiles(work: Work, rows: int, columns: int, cores: int, cluster: int
         tiles = _count_streamed_tiles(work.geometry, rows, columns)[work.tiles_in_order(rows)[::cluster]]
         shares = _equal_shares(tiles * work.streamed_heads, columns, cores)
     else:
-        shares = _shrinking_shares(jobs, cores)
+        # With the keys resident there are few waves, and the last heads' longest jobs would end late in one block.
+        shares = _shrinking_shares(jobs, cores, spare_waves=2 if work.keys_are_resident else 0)
     if len(shares) == jobs:
         return None
     next_jobs = np.full(jobs, -1, np.int32)
