@@ -14,6 +14,7 @@ Axes are written as in `sharding.py`, and those left out at the end are whole. T
     batch, heads, channels      each alike in all arrays that have it
     key_heads                   as the heads are; if the devices do not divide them, each selects those that it uses
     groups                      key heads that devices cannot share, so the heads are split only as far as these are
+    batch.1                     with any suffix: a further batch axis
     heads.1, channels.key       with any suffix: apart from the other names, for work that does not depend on them
 """
 

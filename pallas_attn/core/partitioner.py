@@ -154,7 +154,8 @@ def _on_shards(
             names.add("heads")
             if whole is not None:
                 shard = (whole.summed if axes.is_summed else whole.gathered)(shard, axes.names.index("key_heads"))
-        lacking = [splits.get(name, ()) for name in ("batch", "heads", "channels") if name not in names]
+        divide_work = [name for name in splits if name in ("heads", "channels") or name.startswith("batch")]
+        lacking = [splits[name] for name in divide_work if name not in names]
         over = tuple(itertools.chain(*lacking))
         return lax.psum(shard, over) if axes.is_summed and over else shard
 

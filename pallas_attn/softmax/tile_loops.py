@@ -4,6 +4,9 @@ Their trip counts depend on the data, and JAX cannot transpose such a loop. A lo
 hidden tile, and its transpose would sum in the inputs' dtype. But the derivative and the transpose of a sum over tiles
 are both sums over the same tiles. So `sum_over_tiles` is a primitive with those two rules, which gives derivatives of
 every order and mode at the cost of what is visible, all summed in float32.
+
+Where the rows see different tiles, each device of an automatic mesh runs the loops for its own rows. Left to XLA, the
+devices would have to agree on the next tile at every step.
 """
 
 import dataclasses
@@ -19,6 +22,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_attn.core.arrays import ceil_div
+from pallas_attn.core.automatic import partitioned, summed
 from pallas_attn.core.sharding import varying_like
 from pallas_attn.softmax.mask import KeyTileRange
 
@@ -36,6 +40,7 @@ class Axes:
     queries: int | None = None
     keys: int | None = None
     sequences: int | None = None  # of a ragged batch's caches
+    leading: str = ""  # the names of its first axes, as `partitioned` takes them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +87,8 @@ class Grid:
     operand_axes: tuple[Axes, ...]  # one for each leaf
     result_axes: tuple[Axes, ...]
     sequences: int = 1
+    range_axes: str | None = None  # the names of the tile ranges' first axes, or None if all rows have the same ranges
+    mapped_axes: int = 0  # how many `vmap`s have added one
 
     def tile_shape(self, shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
         sizes = {axes.queries: self.queries.size, axes.keys: self.keys.size, axes.sequences: 1}
@@ -172,7 +179,7 @@ def fold_over_tiles(
     return jax.tree.unflatten(result_tree, result_leaves)
 
 
-_Term: TypeAlias = Callable[[TilePair, _Arrays], _Arrays]
+_Term: TypeAlias = Callable[[TilePair, _Arrays, _Arrays], _Arrays]
 _Symbolic: TypeAlias = Any  # an array, or what stands for one in a rule: an `ad.Zero`, an `ad.UndefinedPrimal` or None
 _Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -181,17 +188,20 @@ _sum_p.multiple_results = True
 
 
 def sum_over_tiles(
-    term: Callable[[TilePair, Arguments], _Arrays],
+    term: Callable[[TilePair, Arguments, _Arrays], _Arrays],
     grid: Grid,
     tile_ranges: jax.Array,
     operands: Arguments,
     shapes: _Shapes,
 ) -> _Arrays:
-    """Adds each visible pair's `term(pair, operand_tiles)` to its part of float32 results of these shapes."""
+    """Adds each visible pair's `term(pair, operand_tiles, like)` to its part of float32 results of these shapes.
+
+    `like` holds arrays with the shapes that the term must return, which depend on the device's shard.
+    """
     leaves, tree = jax.tree.flatten(operands)
 
-    def flat_term(pair: TilePair, tiles: _Arrays) -> _Arrays:
-        return term(pair, jax.tree.unflatten(tree, tiles))
+    def flat_term(pair: TilePair, tiles: _Arrays, like: _Arrays) -> _Arrays:
+        return term(pair, jax.tree.unflatten(tree, tiles), like)
 
     return _sum_p.bind(tile_ranges, *leaves, term=flat_term, grid=grid, shapes=shapes)
 
@@ -202,21 +212,30 @@ def _zeros(shapes: _Shapes, like: object) -> _Arrays:
 
 def _sum(tile_ranges: jax.Array, *operands: jax.Array, term: _Term, grid: Grid, shapes: _Shapes) -> _Arrays:
     def add(pair: TilePair, tiles: _Arrays, totals: _Arrays) -> _Arrays:
-        return jax.tree.map(jnp.add, totals, term(pair, tiles))
+        return jax.tree.map(jnp.add, totals, term(pair, tiles, totals))
 
-    return fold_over_tiles(add, grid, tile_ranges, list(operands), _zeros(shapes, operands))
+    def run(arrays: tuple[jax.Array, _Arrays, _Arrays]) -> _Arrays:
+        return fold_over_tiles(add, grid, *arrays)
+
+    arrays = tile_ranges, list(operands), _zeros(shapes, operands)
+    if grid.range_axes is None:
+        return run(arrays)
+    of_operands, of_results = ([axes.leading for axes in side] for side in (grid.operand_axes, grid.result_axes))
+    return partitioned(run, arrays, (grid.range_axes, of_operands, of_results), summed(of_results))
 
 
 def _result_types(*types: AbstractValue, term: _Term, grid: Grid, shapes: _Shapes) -> list[AbstractValue]:
     return jax.make_jaxpr(lambda *like: _zeros(shapes, like))(*types).out_avals
 
 
-def _as_function_of(moving: list[int], term: _Term, pair: TilePair, tiles: _Arrays) -> Callable[[_Arrays], _Arrays]:
+def _as_function_of(
+    moving: list[int], term: _Term, pair: TilePair, tiles: _Arrays, like: _Arrays
+) -> Callable[[_Arrays], _Arrays]:
     """The term as a function of the operands at the indices `moving` alone."""
 
     def function(values: _Arrays) -> _Arrays:
         given = dict(zip(moving, values, strict=True))
-        return term(pair, [given.get(index, tile) for index, tile in enumerate(tiles)])
+        return term(pair, [given.get(index, tile) for index, tile in enumerate(tiles)], like)
 
     return function
 
@@ -228,9 +247,9 @@ def _jvp(
     _, *tangents = tangents
     moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def tangent_term(pair: TilePair, both: tuple[_Arrays, _Arrays]) -> _Arrays:
+    def tangent_term(pair: TilePair, both: tuple[_Arrays, _Arrays], like: _Arrays) -> _Arrays:
         tiles, tangent_tiles = both
-        function = _as_function_of(moving, term, pair, tiles)
+        function = _as_function_of(moving, term, pair, tiles, like)
         _, result = jax.jvp(function, ([tiles[index] for index in moving],), (tangent_tiles,))
         return result
 
@@ -256,10 +275,10 @@ def _transpose(
     known_axes = tuple(axes for index, axes in enumerate(grid.operand_axes) if index not in linear)
     linear_shapes = tuple(aval.shape for aval in linear.values())
 
-    def transposed_term(pair: TilePair, both: tuple[list[_Symbolic], _Arrays]) -> _Arrays:
+    def transposed_term(pair: TilePair, both: tuple[list[_Symbolic], _Arrays], like: _Arrays) -> _Arrays:
         tiles, cotangent_tiles = both
-        zeros = _zeros(tuple(map(grid.tile_shape, linear_shapes, linear_axes)), cotangent_tiles)
-        _, pull = jax.vjp(_as_function_of(list(linear), term, pair, tiles), zeros)
+        zeros = _zeros(tuple(tile.shape for tile in like), cotangent_tiles)
+        _, pull = jax.vjp(_as_function_of(list(linear), term, pair, tiles, cotangent_tiles), zeros)
         (result,) = pull(cotangent_tiles)
         return result
 
@@ -277,8 +296,20 @@ def _vmap(
     pairs = list(zip(arrays, mapped_axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
     tile_ranges, *operands = (array if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs)
-    _, *in_axes = (None if axis is None else 0 for axis in mapped_axes)
-    mapped_term = jax.vmap(term, (None, in_axes), axis_size=size)
+    range_axis, *in_axes = (None if axis is None else 0 for axis in mapped_axes)
+    name = f"batch.{grid.mapped_axes}"
+
+    def mapped(axes: Axes, axis: int | None = 0) -> Axes:
+        return axes if axis is None else dataclasses.replace(axes, leading=f"{name} {axes.leading}")
+
+    grid = dataclasses.replace(
+        grid,
+        mapped_axes=grid.mapped_axes + 1,
+        operand_axes=tuple(map(mapped, grid.operand_axes, in_axes)),
+        result_axes=tuple(map(mapped, grid.result_axes)),
+        range_axes=grid.range_axes if range_axis is None or grid.range_axes is None else f"{name} {grid.range_axes}",
+    )
+    mapped_term = jax.vmap(term, (None, in_axes, 0))
     sums = sum_over_tiles(mapped_term, grid, tile_ranges, operands, tuple((size, *shape) for shape in shapes))
     return sums, [0] * len(sums)
 

@@ -17,6 +17,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_attn.core.arrays import Tree, chunked, keep, keep_or_nan, power_of_two, reciprocal
+from pallas_attn.core.automatic import partitioned
 from pallas_attn.core.matmul import Matmul, float32_matmul
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.softmax import paging
@@ -48,13 +49,15 @@ class _Settings(NamedTuple):
     precise_dot: Matmul  # takes the place of `dot` if the call is differentiated
     queries: Tiling
     sequences: int  # 1 unless the batch is ragged
+    rows_differ: bool  # whether the rows of the batch may see different tiles
 
 
 _Arguments = tuple[_Floats, _Constants]
 _Sums = tuple[jax.Array, SoftmaxState]  # P V, [batch, heads, queries, V], and the state
 _Result = TypeVar("_Result")
 
-_ROWS, _VECTOR = Axes(queries=-2), Axes(queries=-1)
+_HEADS, _LOGITS = "batch heads", "#batch #heads"
+_ROWS, _VECTOR = Axes(queries=-2, leading=_HEADS), Axes(queries=-1, leading=_HEADS)
 
 
 def _grid(settings: _Settings, operands: _Arguments, keys: int, *result_axes: Axes) -> Grid:
@@ -62,14 +65,15 @@ def _grid(settings: _Settings, operands: _Arguments, keys: int, *result_axes: Ax
 
     def like_keys(array: jax.Array) -> Axes:
         has_caches = settings.sequences > 1 and len(array) > 1
-        return Axes(keys=1 - array.ndim, sequences=-array.ndim if has_caches else None)
+        return Axes(keys=1 - array.ndim, sequences=-array.ndim if has_caches else None, leading="batch time key_heads")
 
     def like_logits(array: jax.Array | None) -> list[Axes]:
         if array is None:
             return []
-        return [Axes(queries=None if array.shape[-2] == 1 else -2, keys=None if array.shape[-1] == 1 else -1)]
+        queries, keys = (None if array.shape[axis] == 1 else axis for axis in (-2, -1))
+        return [Axes(queries, keys, leading=_LOGITS)]
 
-    visible = jax.tree.leaves(constants.visible.map(lambda _: _VECTOR, like_keys))
+    visible = jax.tree.leaves(constants.visible.map(lambda _: Axes(queries=-1, leading="batch"), like_keys))
     axes = (
         _ROWS,
         *(like_keys(array) for array in (floats.k, floats.v) if array is not None),
@@ -78,7 +82,9 @@ def _grid(settings: _Settings, operands: _Arguments, keys: int, *result_axes: Ax
         *like_logits(constants.mask),
         *(_VECTOR for vector in (constants.row_max, constants.sequence_of_queries) if vector is not None),
     )
-    return Grid(settings.queries, Tiling(keys), axes, result_axes, settings.sequences)
+    return Grid(
+        settings.queries, Tiling(keys), axes, result_axes, settings.sequences, "batch" if settings.rows_differ else None
+    )
 
 
 def _from_pools(floats: _Floats, pools: _Floats, table: jax.Array, keys: jax.Array | None = None) -> _Floats:
@@ -131,8 +137,7 @@ def _each_head(
     return jax.tree.map(lambda new, old: keep(is_own, lax.collapse(new, 1, 3), old), results, unchanged)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _online_softmax(
+def _fold(
     settings: _Settings, ranges: jax.Array, table: jax.Array | None, floats: _Floats, constants: _Constants
 ) -> _Sums:
     logits, dot = settings.logits, settings.dot
@@ -158,6 +163,24 @@ def _online_softmax(
     return fold_over_tiles(update, grid, ranges, operands, start)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _online_softmax(
+    settings: _Settings, ranges: jax.Array, table: jax.Array | None, floats: _Floats, constants: _Constants
+) -> _Sums:
+    """Where the rows differ, each device runs its own loops, as `tile_loops.py` explains."""
+    arrays = ranges, table, floats, constants
+    if not settings.rows_differ:
+        return _fold(settings, *arrays)
+    keys = "batch time key_heads" if table is None else "pages time groups"
+    of_floats, of_constants = (
+        _Floats._make([_HEADS, keys, keys, _LOGITS]),
+        _Constants._make(["batch", _LOGITS, _HEADS, ""]),
+    )
+    return partitioned(
+        lambda arrays: _fold(settings, *arrays), arrays, ("batch", "batch", of_floats, of_constants), _HEADS
+    )
+
+
 @functools.partial(_online_softmax.defjvp, symbolic_zeros=True)
 def _online_softmax_jvp(
     settings: _Settings,
@@ -176,7 +199,7 @@ def _online_softmax_jvp(
         # P V
         return [dot(weights, v), weights.sum(1)]
 
-    def term(pair: TilePair, tiles: _Arguments) -> list[jax.Array]:
+    def term(pair: TilePair, tiles: _Arguments, like: list[jax.Array]) -> list[jax.Array]:
         _, constant_tiles = tiles
         return _each_head(step, logits, dot, pair, tiles, constant_tiles.row_max, unchanged=[jnp.float32(0)] * 2)
 
@@ -212,6 +235,8 @@ def run(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
     mask = Mask.between(q, k, options.band, layout)
     visible = mask.from_queries()
     sequences = len(mask.query_spans.stop) if mask.is_ragged else 1
+    by_row = layout.kv_lengths, layout.segment_ids, layout.key_range
+    rows_differ = not mask.is_ragged and any(array is not None for array in by_row)
     settings = _Settings(
         logits,
         float32_matmul(options.backend, q.dtype),
@@ -220,11 +245,12 @@ def run(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
         # A tile of queries is visited once for each of its sequences, so it should hold only a few.
         Tiling(queries, largest=power_of_two(2 * queries // sequences) if mask.is_ragged else None),
         sequences,
+        rows_differ,
     )
     lowest = jnp.full((batch, heads, queries), LOWEST, jnp.float32)
     weighted, of_keys = _online_softmax(
         settings,
-        _key_tiles(mask, visible, settings.queries),
+        _key_tiles(mask, visible if rows_differ else jax.tree.map(lambda row: row[:1], visible), settings.queries),
         layout.page_table,
         _Floats(q.swapaxes(1, 2), k, v, bias),
         _Constants(visible, layout.mask, lowest, mask.sequence_of_queries if mask.is_ragged else None),

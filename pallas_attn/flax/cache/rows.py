@@ -47,15 +47,16 @@ def _zeroed(pool: Tree, slots: jax.Array) -> Tree:
 def clear_new_documents(pool: jax.Array, continues: jax.Array, context: Context) -> jax.Array:
     """Zeroes the state of each of a call's rows that does not continue its cached document."""
 
-    def scatter(arrays: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def plain(arrays: tuple[jax.Array, jax.Array]) -> jax.Array:
         pool, continues = arrays
-        slots = jnp.arange(continues.shape[0], dtype=jnp.int32) if context.slots is None else context.slots
-        return _zeroed(pool, keep(~continues, slots, -1))
+        if context.slots is None:  # The call reads every row anyway, and a scatter would exchange indices on a mesh.
+            return keep(continues, pool)
+        return _zeroed(pool, keep(~continues, context.slots, -1))
 
     backend = context.decode_backend
     if backend is None or context.slots is not None:
-        return scatter((pool, continues))
-    return with_derivatives_of(scatter, lambda arrays: clear.run(*arrays, backend), (pool, continues))
+        return plain((pool, continues))
+    return with_derivatives_of(plain, lambda arrays: clear.run(*arrays, backend), (pool, continues))
 
 
 def opened(cache: Cache, context: Context) -> tuple[Cache, Context]:
