@@ -1,5 +1,6 @@
 """Checks at sizes that need a GPU."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -17,6 +18,10 @@ from pallas_attn.testing.properties import with_gradients
 HUGE = {"over 2^31 elements": (9, 65536), "over 65535 heads": (2100, 16)}
 _HUGE_STEP = 4200  # rows, whose states are over both limits at once
 _PAGE_SIZE = 16
+
+# A check compiles outside this context and runs inside it, so that processes can take turns on one GPU.
+Turn = contextlib.AbstractContextManager[object]
+_ALONE = contextlib.nullcontext()
 
 
 def typical(time: int, heads: int, dim: int = 128) -> dict[str, Problem]:
@@ -85,17 +90,20 @@ def _grown(arrays: Keywords, batch: int) -> dict[str, jax.Array]:
     return {name: grow(name, array) for name, array in arrays.items()}
 
 
-def assert_last_row_of_a_huge_batch(problem: Problem, batch: int) -> None:
+def assert_last_row_of_a_huge_batch(problem: Problem, batch: int, turn: Turn = _ALONE) -> None:
     """The last head of the last row ends as it does alone. The others are 0, so an index that wraps reads 0."""
     batch = _HUGE_STEP if "state" in problem.arrays else batch
-    alone = jax.jit(problem.call)(problem.arrays, {})
+    alone = jax.device_get(jax.jit(problem.call)(problem.arrays, {}))
 
     @jax.jit
     def corner(arrays: Keywords) -> Results:
         results = problem.call(_grown(arrays, batch), {})
         return jax.tree.map(lambda x, like: x[tuple(slice(-size, None) for size in like.shape)], results, alone)
 
-    assert_close(corner(problem.arrays), alone, dtype=jnp.bfloat16)
+    compiled = corner.lower(problem.arrays).compile({"xla_gpu_autotune_level": 0})  # which would fill the GPU too
+    with turn:
+        found = jax.device_get(compiled(problem.arrays))
+    assert_close(found, alone, dtype=jnp.bfloat16)
 
 
 def _training(problem: Problem) -> tuple[Callable[[], object], int]:
@@ -119,13 +127,14 @@ def seconds_for(run: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def growth(short: Problem, long: Problem) -> tuple[float, float]:
+def growth(short: Problem, long: Problem, turn: Turn = _ALONE) -> tuple[float, float]:
     """By what factors a training step's time and memory grow. Memory may grow no faster than the length."""
     times = []
     sizes = []
     for problem in short, long:
         run, temporaries = _training(problem)
-        times.append(seconds_for(run, 10))
+        with turn:
+            times.append(seconds_for(run, 10))
         sizes.append(temporaries + sum(array.nbytes for array in problem.arrays.values()))
     if sizes[1] / sizes[0] > 1.05 * long.tokens.shape[1] / short.tokens.shape[1]:
         raise AssertionError(f"memory grew from {sizes[0]} to {sizes[1]} bytes, which is faster than the length")
