@@ -18,6 +18,8 @@ from pallas_attn.gpu.triton import compilers
 from pallas_attn.linear import gla, reference, xla
 from pallas_attn.linear.algebra import Inputs, Options, State, is_decoding
 
+_MOSAIC_TILE = 64  # `gpu.mosaic.idioms.WIDTH`, which cannot be imported on every version of JAX
+
 
 class Call(NamedTuple):
     """What an implementation may decline."""
@@ -114,8 +116,8 @@ def in_order_for(call: Call, time: int, max_segments: int | None) -> Sequence[Im
     """Without a gate for each channel, two kinds of call prefer Triton to Mosaic.
 
     For decoding, Triton's small programs move a state faster than one large block on each SM. And Mosaic would copy
-    the states of a ragged batch to pad them, unless their dims are multiples of 64.
+    the states of a ragged batch to pad them, unless their dims are whole tiles.
     """
-    pads_states = max_segments is not None and (call.key_dim % 64 or call.value_dim % 64)
+    pads_states = max_segments is not None and (call.key_dim % _MOSAIC_TILE or call.value_dim % _MOSAIC_TILE)
     prefers_triton = (pads_states or is_decoding(time, max_segments or 1)) and not call.has_channel_gate
     return preferring(IMPLEMENTATIONS, Compiler.TRITON) if prefers_triton else IMPLEMENTATIONS
