@@ -20,7 +20,7 @@ from benchmarks.record import Record
 
 # A full run times the default on every case, and these beside it.
 _IN_A_FULL_RUN = {
-    "triton": "G2 G4 G8 K1 L2 L3 L6 S1 S6 D7",
+    "triton": "G2 G4 G8 K1 L2 L3 L6 L7 S1 S6 D7",
     "triton@80": "G2 G4 G8 K1 L2 L3 L6 S1 S4",
     "triton@89": "G2 G4 G8 K1 L2 L3 L6 S1 S4",
     "jax_triton": "G2 L2 S6",
@@ -28,7 +28,7 @@ _IN_A_FULL_RUN = {
     "fla": "G1 G2 G3 G4 G5 G8 K1 K2 K3 R1 N1 L1 L2 L7",
     "fla@80": "G2 G4 G8 K1 L2",
     "flashqla": "G1 G2 G4 G4-g0 G11",
-    "cudnn_frontend": "G1 K2",
+    "cudnn_frontend": "G1 K2 K5",
     "cudnn": "S1 S2 S3 S4 S5 S7 S9 S10 D1 D3",
     "torch": "S6 S8 D2",
     "fa2": "S1 S4",

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from benchmarks.cases.base import DOCUMENT, Case
-from benchmarks.cases.delta import Delta, DeltaStep, DeltaWithChannelGates
+from benchmarks.cases.delta import Delta, DeltaStep, DeltaWithChannelGates, DeltaWithSpreadGates
 from benchmarks.cases.latent import SCALE, LatentStep
 from benchmarks.cases.layers import DeltaLayer
 from benchmarks.cases.linear import Linear, LinearWithChannelGates
@@ -250,7 +250,7 @@ def start_tuning() -> None:
 
 def _is_delta(case: Case) -> bool:
     """One call of the chunked rule, with a gate of either kind."""
-    return type(case) in (Delta, DeltaWithChannelGates) and not case.packed
+    return type(case) in (Delta, DeltaWithChannelGates, DeltaWithSpreadGates) and not case.packed
 
 
 def _has_heads_of_128(case: Case) -> bool:

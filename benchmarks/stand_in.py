@@ -17,6 +17,7 @@ from typing import Any
 
 CARDS = 80, 86, 89, 120  # the compute capabilities whose tensor cores take mma.sync
 _HOPPER = 90
+_VARIABLE = "PALLAS_ATTN_STANDS_IN_FOR"
 
 
 def split(name: str) -> tuple[str, int | None]:
@@ -52,6 +53,7 @@ def main() -> None:
     parser.add_argument("program")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    os.environ[_VARIABLE] = str(options.capability)
     stand_in_for(options.capability)
     sys.argv = [options.program, *options.arguments]
     (runpy.run_module if options.is_module else runpy.run_path)(options.program, run_name="__main__")
@@ -59,3 +61,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # in a process that a module has spawned, as the self-check does
+    stand_in_for(int(os.environ[_VARIABLE]))

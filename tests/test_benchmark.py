@@ -1,5 +1,8 @@
 """The benchmark's processes, checks and reports, at a size that needs no GPU."""
 
+import subprocess
+import sys
+
 import jax
 import pytest
 
@@ -100,3 +103,16 @@ def test_a_speed_up_is_over_the_fastest_peer_of_each_pass():
     assert set(manual.PEER_NAMES) == set(PEERS)
     panels = manual.headline_chart({"card": "a card", "cases": {"G2": case}}).axes
     assert [bar.get_width() for panel in panels for bar in panel.patches] == [1.5, 0.75]
+
+
+def test_a_stand_in_reaches_the_processes_that_a_module_spawns(tmp_path, monkeypatch):
+    (tmp_path / "program.py").write_text(
+        "import concurrent.futures, multiprocessing\n"
+        "code = \"__import__('pallas_attn').core.device.current_device().capability\"\n"
+        "pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn'))\n"
+        "print(pool.submit(eval, code).result())\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    command = [sys.executable, "-m", "benchmarks.stand_in", "89", "-m", "program"]
+    run = subprocess.run(command, cwd=manual.ROOT, capture_output=True, text=True)
+    assert run.stdout == "89\n", run.stderr

@@ -71,6 +71,22 @@ class DeltaWithChannelGates(Delta):
 
 
 @dataclasses.dataclass(frozen=True)
+class DeltaWithSpreadGates(DeltaWithChannelGates):
+    """As in trained models, some channels remember for a thousand tokens and others for less than one.
+
+    No gate is below -5, which is the range of the kernels in cuDNN's front end.
+    """
+
+    def inputs(self) -> Arrays:
+        rates = jnp.geomspace(1e-3, 5, self.key_dim)[None, None, None]
+        logits = Draw(self, seed=50).normal(self.batch, self.time, self.many, self.key_dim)
+        return super().inputs() | {"g": -rates * jax.nn.sigmoid(logits)}
+
+    def _options(self) -> list[str]:
+        return [*super()._options(), "gates spread from -0.001 to -5"]
+
+
+@dataclasses.dataclass(frozen=True)
 class DeltaRagged(Delta):
     """A prefill of sequences that lie end to end, each with a state in and out."""
 
@@ -153,6 +169,7 @@ CASES: dict[str, Case] = {
     "K2": DeltaWithChannelGates(4, 4096, 32, 32, 128, 128),
     "K3": DeltaWithChannelGates(1, 32768, 4, 4, 128, 128),
     "K4": DeltaRaggedWithChannelGates(1, 16384, 16, 32, 128, 128, l2norm=True),
+    "K5": DeltaWithSpreadGates(4, 4096, 32, 32, 128, 128),
     "R1": DeltaStep(128, 1, 16, 32, 128, 128),
     "R2": DeltaDraft(128, 4, 16, 32, 128, 128),
     **{f"T{2**power}": Delta(1, 2**power, 2, 8, 128, 128) for power in range(9, 18)},
