@@ -15,7 +15,7 @@ from pallas_attn.testing import assert_close
 from pallas_attn.testing.errors import RATE_LIMIT, RATE_WINDOW, RateSums, limit_for, rate_sums, worst_rate_error
 from pallas_attn.testing.problems import TOKENS, CallDraw, Keywords, Problem, Results
 from pallas_attn.testing.tables import REFERENCE, compiler_of
-from pallas_attn.testing.trained import as_in_trained_models, state_peaks
+from pallas_attn.testing.trained import as_in_trained_models, float32_dq_limit, state_peaks
 
 Outputs = TypeVar("Outputs")
 _OfCotangents = Callable[[Results], tuple[Results, Keywords]]  # to the results and the gradients
@@ -140,6 +140,9 @@ def matches_as_trained(problem: Problem, draw: CallDraw) -> None:
         d_beta, wanted = gradients["beta"], want[1]["beta"]
         assert_close(d_beta.ravel(), wanted.ravel(), limit=2 * slack * limit_for(draw.sizes.dtype))
         gradients["beta"] = d_beta.at[:, 0].set(wanted[:, 0])
+    if problem.op is pallas_attn.flash_attention and problem.tokens.dtype == jnp.float32:
+        assert_close({"dq": gradients["q"]}, {"dq": want[1]["q"]}, limit=float32_dq_limit(problem.arrays["k"].shape[1]))
+        gradients["q"] = want[1]["q"]
     assert_results_close((results, gradients), want, draw.sizes.dtype, slack)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import pallas_attn
 from pallas_attn.testing.draws import Draw
+from pallas_attn.testing.errors import limit_for
 from pallas_attn.testing.problems import Keywords, Problem
 
 _MEAN = 4  # the size of a mean, beside noise of size 1
@@ -51,6 +52,15 @@ def as_in_trained_models(problem: Problem, draw: Draw) -> Problem:
             x /= np.linalg.norm(x, axis=-1, keepdims=True)
         changed[name] = x.astype(problem.arrays[name].dtype)
     return problem._replace(arrays=problem.arrays | changed)
+
+
+def float32_dq_limit(keys: int) -> float:
+    """Softmax's limit for dq in float32, where the keys and the values have means.
+
+    Under even attention dq shrinks with the root of the number of keys, and the rounding of the means that cancel in it
+    does not. That holds for the float32 reference too, which passes the usual limit from about 300 keys on.
+    """
+    return limit_for(jnp.float32) * max(1.0, keys**0.5 / 3)
 
 
 @jax.jit

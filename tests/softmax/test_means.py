@@ -1,4 +1,4 @@
-"""Gradients in 16 bits when q, k and v have a mean, as the biases of their projections give them."""
+"""Gradients when q, k and v have a mean, as the biases of their projections give them."""
 
 import jax
 import numpy as np
@@ -9,9 +9,10 @@ from pallas_attn.core import sharding
 from pallas_attn.softmax import passes
 from pallas_attn.testing.draws import Draw
 from pallas_attn.testing.properties import assert_results_close
+from pallas_attn.testing.trained import float32_dq_limit
 from tests.sharding.problems import mesh_of
 from tests.softmax.problems import problem, tiled_implementations
-from tests.support.running import ON_GPU, assert_matches, differentiate, ids_from, on, over, widened
+from tests.support.running import ON_GPU, assert_matches, cotangents_for, differentiate, ids_from, on, over, widened
 
 attention = pa.flash_attention
 
@@ -98,3 +99,16 @@ def test_a_ring(implementation):
     )
     want = differentiate(on("reference", attention, **options), widened(inputs))
     assert_results_close(differentiate(lambda **inputs: ring(inputs), inputs), want, "bfloat16")
+
+
+@over("reference", "xla", "triton")
+def test_float32s_dq_against_float64(implementation):
+    keys, scale = 300, 0.05
+    inputs = with_means(problem(keys, heads=1, key_dim=16, value_dim=64, dtype="float32"), q=1, k=4, v=4)
+    out, gradients = differentiate(on(implementation, attention, scale=scale), inputs)
+    q, k, v, d_out = (np.float64(x[0, :, 0]) for x in (inputs["q"], inputs["k"], inputs["v"], cotangents_for(out)))
+    weights = np.exp(scale * q @ k.T)
+    weights /= weights.sum(1, keepdims=True)
+    d_weights = d_out @ v.T
+    dq = scale * (weights * (d_weights - (weights * d_weights).sum(1, keepdims=True))) @ k
+    pa.testing.assert_close(gradients["q"][0, :, 0], dq, limit=float32_dq_limit(keys))
