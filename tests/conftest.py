@@ -77,13 +77,6 @@ def pytest_addoption(parser):
     parser.addoption("--sampled", help="for these GPUs, compile only the first config of each test")
 
 
-def pytest_itemcollected(item):
-    parameters = _parameters(item)
-    is_float32 = parameters.get("dtype") == "float32" or "float32" in str(parameters.get("sizes"))
-    if item.get_closest_marker("compiles") and parameters.get("target") == 80 and is_float32:
-        item.add_marker("repeats_sm_86")
-
-
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         target = _parameters(item).get("target")

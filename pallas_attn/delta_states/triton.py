@@ -109,6 +109,7 @@ def _tiling_for(inputs: Inputs, options: Options) -> _Tiling:
     dot = kernel_matmul(options.backend, inputs.k.dtype)
     if not has_wgmma(options.backend):
         dot = unless_too_deep(dot, key_dim)
+        columns = 16 if not is_narrow and key_dim > 128 else columns  # more would spill over 1 KiB
     if dot.dtype == jnp.float16:
         dot = _RescalingMatmul(dot.dtype, dot.precision)
     return _Tiling(dot, options.chunk_size, rows, columns)

@@ -117,7 +117,7 @@ def scan(config: Config) -> Tiles:
     """
     columns = _widest_columns(config)
     if not config.is_16_bit:
-        return Tiles(columns, 128 if config.key_dim <= 128 or has_wgmma(config.backend) else 64, TritonConfig(8))
+        return Tiles(columns, 128 if has_wgmma(config.backend) else 64, TritonConfig(8))
     has_few_programs = (
         config.sequences is not None
         and config.sequences * config.parts * config.value_dim <= 64 * config.backend.device.cores
