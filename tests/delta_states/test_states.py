@@ -47,6 +47,7 @@ def test_reference_is_the_formula():
         (128, 64, 64, 128, "bfloat16"),
         (50, 7, 24, 40, "float16"),
         (300, 256, 32, 16, "float32"),
+        (40, 32, 256, 32, "float32"),
     ],
 )
 def test_matches(implementation, summed, time, chunk_size, key_dim, value_dim, dtype):
