@@ -78,8 +78,9 @@ def main() -> int:
         names = [name for name in names if not (arguments.resume and record.is_current(label, CASES[label], name))]
         jobs += workers.jobs(label, CASES[label], names)
     for job, figures in workers.run(jobs):
-        record.add(job.label, job.case, figures)
-        has_failed |= any("failed" in one for one in figures.values())
+        if figures:
+            record.add(job.label, job.case, figures)
+        has_failed |= not figures or any("failed" in one for one in figures.values())
 
     cases = record.results["cases"]
     results = record.results | {"cases": {label: cases[label] for label in labels if label in cases}}

@@ -13,7 +13,7 @@ import jax
 Profiler = Callable[[Callable[[], object]], list[tuple[str, float]]]
 
 # A process that opens the GPU pauses a running kernel, which then seems to take this much longer than the wall clock.
-DISTURBED = 1.15
+DISTURBED = 1.05
 
 
 def profile_jax(work: Callable[[], object]) -> list[tuple[str, float]]:

@@ -65,6 +65,7 @@ def _work(job: Job) -> dict[str, Any]:
 
 
 def _in_a_process(job: Job) -> dict[str, Any]:
+    """Gives no figures if the case's own arrays or reference fail, as on a full GPU, so that earlier figures stay."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with ProcessPoolExecutor(1, context) as process:
@@ -73,8 +74,8 @@ def _in_a_process(job: Job) -> dict[str, Any]:
         except BrokenProcessPool:
             return {name: {"failed": "its process died"} for name in job.names}
         except Exception as error:
-            traceback.print_exception(error)
-            return {name: {"failed": f"its reference failed: {error}"[:300]} for name in job.names}
+            print(f"{job.label} could not be set up:\n{''.join(traceback.format_exception(error))}", file=sys.stderr)
+            return {}
 
 
 def run(all_jobs: list[Job]) -> Iterator[tuple[Job, dict[str, Any]]]:

@@ -40,6 +40,12 @@ def test_a_worker_compiles_checks_and_reports(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"chart.png", "chart-lengths.png", "results"}
 
 
+def test_a_case_that_cannot_be_set_up_blames_no_contender(capfd):
+    ((_, figures),) = workers.run(workers.jobs("odd", Linear(2, 20, 2, 4, 16, 16, "no such dtype"), ["xla"]))
+    assert figures == {}
+    assert "odd could not be set up" in capfd.readouterr().err
+
+
 def test_runs_merge_and_only_current_figures_are_skipped(tmp_path, monkeypatch):
     path, timed = tmp_path / "record.json", {"forward": {"time": 1.0}}
     Record(path, "a card").add("small", CASE, {"xla": timed, "triton": {"failed": "wrong"}})
