@@ -183,20 +183,30 @@ def run_kernels(
     return run(inputs, layout)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def without_gradient(launch: Callable[..., Outputs], options: HasBackend, *operands: object) -> Outputs:
+class InferenceOnly(NamedTuple):
+    """What the error says if a gradient is asked of a kernel that has none."""
+
+    subject: str
+    op_for_training: str
+
+
+DECODING_STEP = InferenceOnly("the decoding step", "gated_delta_rule")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def without_gradient(
+    kernel: InferenceOnly, launch: Callable[..., Outputs], options: HasBackend, *operands: object
+) -> Outputs:
     """Runs `launch(*operands, options)`. It may stand in a differentiated function, if no gradient flows through it."""
     return once_differentiable(launch, options)(*operands)
 
 
-def _refuse_gradient(launch: Callable[..., object], options: HasBackend, saved: None, cotangents: object) -> NoReturn:
-    is_latent = options.backend.op == "latent_attention"
-    subject, for_training = (
-        ("latent_attention", "flash_attention") if is_latent else ("the decoding step", "gated_delta_rule")
-    )
+def _refuse_gradient(
+    kernel: InferenceOnly, launch: Callable[..., object], options: HasBackend, saved: None, cotangents: object
+) -> NoReturn:
     raise NotImplementedError(
-        f"The {options.backend.name!r} kernel of {subject} has no gradient; "
-        f"pass implementation='xla', or train with {for_training}"
+        f"The {options.backend.name!r} kernel of {kernel.subject} has no gradient; "
+        f"pass implementation='xla', or train with {kernel.op_for_training}"
     )
 
 

@@ -5,6 +5,9 @@ import re
 
 import jax
 
+# Hopper and the large Blackwells, whose tensor cores read operands from shared memory. mma.sync takes registers.
+WGMMA_CAPABILITIES = range(90, 120)
+
 # An abstract device may carry nothing but its name. The first pattern that matches counts, as workstation cards
 # reuse each other's numbers: "Quadro RTX 5000", "RTX 5000 Ada" and "RTX PRO 5000" are three generations.
 _CAPABILITY_BY_NAME = {

@@ -118,13 +118,13 @@ def _load_tiles(x: Ref, norm: RmsNorm | None, row: jax.Array, pairs: int) -> lis
     def tile(start: int, stop: int) -> _Tile:
         dims = pl.ds(zero + start, power_of_two(stop - start))
         mask = inside(heads, head_count)[:, None] & inside(dims, stop)[None]
-        values = load(x.at[row, zero, heads, dims], mask=mask, other=0).astype(jnp.float32)
+        values = load(x.at[row, zero, heads, dims], mask=mask).astype(jnp.float32)
         if norm is None:
             return _Tile(heads, dims, mask, values)
         if norm.spans_heads:
-            scale = load(norm.scale.at[heads, dims], mask=mask, other=0)
+            scale = load(norm.scale.at[heads, dims], mask=mask)
         else:
-            scale = load(norm.scale.at[dims], mask=inside(dims, stop), other=0)[None]
+            scale = load(norm.scale.at[dims], mask=inside(dims, stop))[None]
         return _Tile(heads, dims, mask, values, scale.astype(jnp.float32))
 
     return [tile(start, stop) for start, stop in ((0, pairs), (pairs, 2 * pairs), (2 * pairs, dim)) if start < stop]
@@ -200,7 +200,7 @@ class _Token:
     def for_pairs(self, ref: Ref, *index: jax.Array) -> jax.Array:
         """Loads a value for each of RoPE's pairs."""
         pairs = pl.ds(0 * self.row, power_of_two(ref.shape[-1]))
-        return load(ref.at[*index, pairs], mask=inside(pairs, ref.shape[-1]), other=0)
+        return load(ref.at[*index, pairs], mask=inside(pairs, ref.shape[-1]))
 
     def store(self, angles: _Angles | None, queries: Ref, arrays: tuple[Ref, ...], place: _Place) -> None:
         """Normalises and rotates q and k. `arrays` are the cache's keys and values."""

@@ -69,7 +69,7 @@ def _convolve(backend: Backend, row: _Row, channel_block: jax.Array, inputs: Inp
     dtype = inputs.x.dtype
 
     def loaded(view: Ref) -> jax.Array:
-        return load(view, mask=mask, other=0)
+        return load(view, mask=mask)
 
     weights = [loaded(inputs.weight.at[zero + tap, channels]).astype(jnp.float32) for tap in range(taps)]
     bias = 0.0 if inputs.bias is None else loaded(inputs.bias.at[channels]).astype(jnp.float32)

@@ -57,7 +57,7 @@ def _kernel(options: Options, refs: tuple[Inputs, Ref], gradients: Inputs) -> No
     def step(index: jax.Array, d_scale: jax.Array) -> jax.Array:
         rows = block(program * _TILES + index, height)
         mask = inside(rows, row_count)[:, None] & is_column[None]
-        tiles = [load(ref.at[rows, columns], mask=mask, other=0) for ref in (inputs.x, inputs.gate, d_y)]
+        tiles = [load(ref.at[rows, columns], mask=mask) for ref in (inputs.x, inputs.gate, d_y)]
         x, gate, dy = (tile.astype(jnp.float32) for tile in tiles)
         r = lax.rsqrt(jnp.sum(x * x, 1)[:, None] / dim + options.epsilon)
         n = r * x

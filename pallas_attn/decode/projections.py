@@ -45,8 +45,8 @@ def _strip(config: _Config, strip: jax.Array, x: Ref, matrix: Ref, product: Ref)
     def step(index: jax.Array, total: jax.Array) -> jax.Array:
         features = block(index, config.depth)
         real_features = inside(features, x.shape[1])
-        left = load(x.at[rows, features], mask=real_rows & real_features[None], other=0)
-        right = load(matrix.at[features, columns], mask=real_features[:, None] & real_columns, other=0)
+        left = load(x.at[rows, features], mask=real_rows & real_features[None])
+        right = load(matrix.at[features, columns], mask=real_features[:, None] & real_columns)
         # Y += X W
         return total + Matmul(x.dtype, lax.Precision.DEFAULT)(left, right)
 

@@ -29,7 +29,7 @@ from jax.experimental import pallas as pl
 from pallas_attn.chunked.gates import has_channel_gate
 from pallas_attn.chunked.ut_transform import L2NORM_EPSILON
 from pallas_attn.core.arrays import ceil_div, indices, keep, power_of_two, shape_of, unravel
-from pallas_attn.core.autodiff import splittable, without_gradient
+from pallas_attn.core.autodiff import DECODING_STEP, splittable, without_gradient
 from pallas_attn.core.matmul import kernel_matmul
 from pallas_attn.delta_step.algebra import MOST_TOKENS, Options, Pool, Tokens, decayed, is_valid_count, read, write
 from pallas_attn.gpu.refs import Ref, block
@@ -67,7 +67,7 @@ class _Program:
         self._is_in_state = self.real_rows[:, None] & self.real_columns[None] & (self.slot >= 0)
 
     def load_state(self) -> jax.Array:
-        return load(self.pool.state.at[self._tile], mask=self._is_in_state, other=0.0)
+        return load(self.pool.state.at[self._tile], mask=self._is_in_state)
 
     def store_state(self, state: jax.Array, condition: jax.Array | None = None) -> None:
         mask = self._is_in_state if condition is None else self._is_in_state & condition
@@ -137,7 +137,7 @@ def _load_stacked(program: _Program) -> jax.Array:
     mask = (number < program.time) & program.real_rows[None]
 
     def twice(x: Ref) -> jax.Array:
-        return load(x.at[program.row, number, program.key_head, count(program.rows)[None]], mask=mask, other=0)
+        return load(x.at[program.row, number, program.key_head, count(program.rows)[None]], mask=mask)
 
     return jnp.where(row < MOST_TOKENS, twice(program.tokens.q), twice(program.tokens.k))
 
@@ -220,5 +220,5 @@ def run(tokens: Tokens, pool: Pool, options: Options) -> tuple[jax.Array, jax.Ar
     rows = "batch" if pool.slots is None else "rows"  # With slots, any row may reach any state.
     of_state, of_tokens = f"{rows} heads", f"{rows} time heads"
     split_launch = splittable(_launch, (Pool._make([of_state, rows, rows]), of_tokens), _Results(of_state, of_tokens))
-    results = without_gradient(split_launch, options, pool, tokens)
+    results = without_gradient(DECODING_STEP, split_launch, options, pool, tokens)
     return results.out if options.needs_output else jnp.zeros_like(tokens.v), results.state

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from pallas_attn.conv import implementations
 from pallas_attn.conv.api import causal_conv1d
 from pallas_attn.core.arrays import keep, take_along_time
-from pallas_attn.core.autodiff import without_gradient
+from pallas_attn.core.autodiff import DECODING_STEP, without_gradient
 from pallas_attn.core.pools import put_rows, take_rows
 from pallas_attn.decode import convolutions as kernel
 from pallas_attn.decode.convolutions import Results, StateUpdate
@@ -99,7 +99,9 @@ def convolve_with_states(
         )
         for name, convolution in convolutions.items()
     ]
-    results = without_gradient(kernel.run, kernel.Options(context.decode_backend), inputs, update, context.segment_ids)
+    results = without_gradient(
+        DECODING_STEP, kernel.run, kernel.Options(context.decode_backend), inputs, update, context.segment_ids
+    )
     return {
         name: Results(y=result.y.reshape(projected[name].shape), state=result.state.reshape(states[name].shape))
         for name, result in zip(convolutions, results, strict=True)

@@ -52,7 +52,7 @@ def _load(array: Ref, zero: jax.Array, place: _Place, is_wanted: jax.Array, star
         view = array.at[rows, tokens, zero, columns]
     else:
         view = array.at[rows[:, None], tokens[:, None], zero, start + lax.iota(jnp.int32, width)[None]]
-    return idioms.load(view, mask=mask, other=np.zeros((), array.dtype))
+    return idioms.load(view, mask=mask)
 
 
 def _load_latents(config: _Config, work: Work, tile: QueryTile, tokens: pl.Slice) -> list[jax.Array]:

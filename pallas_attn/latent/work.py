@@ -31,7 +31,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core.arrays import Tree, ceil_div, keep, reciprocal
-from pallas_attn.core.autodiff import splittable, without_gradient
+from pallas_attn.core.autodiff import InferenceOnly, splittable, without_gradient
 from pallas_attn.core.sequences import are_sound
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.latent.algebra import Inputs, Layout, Options
@@ -362,4 +362,5 @@ def run_kernels(launches: Launches, inputs: Inputs, layout: Layout, options: Opt
     rows = "batch" if layout.cu_seqlens is None else "sequences"
     tokens = f"{rows} time heads"
     of_inputs = Inputs._make([tokens, rows if layout.page_table is None else "pages"])
-    return without_gradient(splittable(on_shards, (of_inputs, rows), tokens), options, inputs, layout)
+    kernel = InferenceOnly("latent_attention", "flash_attention")
+    return without_gradient(kernel, splittable(on_shards, (of_inputs, rows), tokens), options, inputs, layout)

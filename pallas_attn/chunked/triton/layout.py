@@ -50,12 +50,12 @@ def _masked_view(
 def load_tile(ref: Ref, *index: Index | pl.Slice, where: jax.Array | None = None) -> jax.Array:
     """`ref[index]`, with 0 where a slice passes the end of its axis, and everywhere if `where` is false."""
     view, mask = _masked_view(ref, index, where)
-    return idioms.load(view, mask=mask, other=None if mask is None else 0)
+    return idioms.load(view, mask=mask)
 
 
 def store_tile(ref: Ref, *index: Index | pl.Slice, tile: jax.Array, where: jax.Array | None = None) -> None:
     view, mask = _masked_view(ref, index, where)
-    idioms.store(view, tile.astype(ref.dtype), mask=mask)
+    idioms.store(view, tile, mask)
 
 
 # Chunks
@@ -166,14 +166,14 @@ class Chunk:
     ) -> jax.Array:
         """The real tokens' entries, and `other` in place of the rest, whatever lies there."""
         view, mask = self._view(ref, head, columns, self.real, where)
-        return idioms.load(view, mask=mask, other=None if mask is None else other)
+        return idioms.load(view, mask=mask, other=other)
 
     def load_transposed(self, ref: Ref, head: Index, columns: pl.Slice, where: jax.Array | None = None) -> jax.Array:
         """`load(...).T`. In a loop, Triton prefetches this into shared memory, and the other into registers."""
         column, token = indices(int(columns.size), self.layout.size)
         view = ref.at[self.row, self.start + token, head, columns.start + column]
         mask = _tile_mask([_within(columns, ref.shape[3]), self.real], where, column.shape)
-        return idioms.load(view, mask=mask, other=None if mask is None else 0)
+        return idioms.load(view, mask=mask)
 
     def store(self, ref: Ref, head: Index, columns: pl.Slice | None, tile: jax.Array) -> None:
         """Tokens that are not real get 0, even if their entries are NaN."""

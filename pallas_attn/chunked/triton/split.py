@@ -41,7 +41,7 @@ from pallas_attn.chunked.triton.scan import Scan, ScanInputs, Scanner, ScanResul
 from pallas_attn.core.arrays import ceil_div, keep, power_of_two
 from pallas_attn.core.matmul import float32_matmul
 from pallas_attn.gpu.refs import Index, Ref, block
-from pallas_attn.gpu.triton.idioms import count, store_if
+from pallas_attn.gpu.triton.idioms import count, store
 from pallas_attn.gpu.triton.launch import launch
 
 # How much larger than a part's final state S_tail can be before the check fails. More would make the tails longer.
@@ -114,7 +114,8 @@ def _maps(which: Scan, algebra: Algebra, inputs: ScanInputs) -> _Maps:
         finds_offset = pl.program_id(0) < value_blocks
         tails = _Tails(tail_start - start, bound, has_matrix.astype(jnp.int32))
         for ref, value in zip(results.tails, tails, strict=True):
-            store_if(pl.program_id(0) == 0, ref.at[row, scanner.head, part], value)
+            is_first = pl.program_id(0) == 0
+            store(ref.at[row, scanner.head, part], value, is_first)
 
         @pl.when(finds_offset | has_matrix)
         def scan_part() -> None:

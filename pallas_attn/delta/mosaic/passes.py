@@ -90,6 +90,16 @@ def _checkpoint_interval(solved: solve.Solved, layout: Layout, options: Options)
     return scan.choose_checkpoint_interval(1, layout.workload.heads, chunks, options.backend.device.cores)
 
 
+def _forward_results(
+    k: jax.Array, v: jax.Array, shape: Shape, checkpoints: int | None, schedule: Schedule | None
+) -> Results:
+    """The output, and for a backward pass, which has a count of `checkpoints`, also those and V_new."""
+    if checkpoints is None:
+        return Results(values=shape_of(v))
+    v_new = pipeline.unpacked_like(v, schedule)
+    return Results(values=shape_of(v), v_new=v_new, checkpoints=_rounded_states(k, shape, checkpoints))
+
+
 def _forward(
     inputs: Inputs, layout: Layout, options: Options, *, is_differentiated: bool = True
 ) -> tuple[Outputs, _Residuals]:
@@ -104,26 +114,23 @@ def _forward(
     shapes = solve.results_for(tokens, schedule, options)
     interval = _checkpoint_interval(shapes, layout, options)
     forward = scan.outputs(options)._replace(checkpoint_interval=interval)
-    wanted = Results(values=shape_of(v))
-    if is_differentiated:
-        count = scan.count_checkpoints(shapes.scales.shape[2], interval, schedule)
-        checkpoints = _rounded_states(k, spans.shape, count)
-        wanted = wanted._replace(v_new=pipeline.unpacked_like(v, schedule), checkpoints=checkpoints)
+    checkpoints = scan.count_checkpoints(shapes.scales.shape[2], interval, schedule) if is_differentiated else None
+    wanted = _forward_results(k, v, spans.shape, checkpoints, schedule)
 
     maps = split.RowMaps()
     scans_whole_rows = schedule is None and not spans.is_split
     if scans_whole_rows and solving_scan.is_faster(spans.shape, tokens, options, is_differentiated):
         results, solved, final = solving_scan.solve_and_scan(forward, spans.shape, tokens, v, wanted, ends, options)
-    elif spans.is_split:
-        solved = solve.solve(tokens, None, options)
-        arrays = Stage(q, k, v, solved.inverse, solved.scales, packing)
-        parts = split.Parts(spans.shape, solved.log_decay_chunk, layout.link, backend)
-        maps = parts.maps(arrays)
-        results, final = parts.scan(forward, arrays, maps, wanted, inputs.initial_state, final=options.return_state)
     else:
-        solved = solve.solve(tokens, schedule, options)._replace(log_decay_chunk=None)
+        solved = solve.solve(tokens, schedule, options)
         arrays = Stage(q, k, v, solved.inverse, solved.scales, packing)
-        results, final = scan_from(forward, spans.shape, arrays, schedule, wanted, ends, backend)
+        if spans.is_split:
+            parts = split.Parts(spans.shape, solved.log_decay_chunk, layout.link, backend)
+            maps = parts.maps(arrays)
+            results, final = parts.scan(forward, arrays, maps, wanted, inputs.initial_state, final=options.return_state)
+        else:
+            solved = solved._replace(log_decay_chunk=None)  # Only a split reads it.
+            results, final = scan_from(forward, spans.shape, arrays, schedule, wanted, ends, backend)
 
     out = results.values
     if schedule is not None and steps_single_tokens:

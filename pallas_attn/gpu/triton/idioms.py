@@ -5,13 +5,15 @@ import operator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax._src.pallas import primitives  # a masked load has no public name once Pallas's Triton back end is gone
 from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from pallas_attn.core.backend import Backend
+from pallas_attn.core.device import WGMMA_CAPABILITIES
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.gpu.triton.compilers import own_back_end, takes_own_back_end
 
@@ -29,7 +31,7 @@ def has_large_shared_memory(backend: Backend) -> bool:
 
 def has_wgmma(backend: Backend) -> bool:
     """Whether the tensor cores read operands from shared memory, as on Hopper and the large Blackwells."""
-    return 90 <= backend.device.capability < 120
+    return backend.device.capability in WGMMA_CAPABILITIES
 
 
 def both(*masks: jax.Array | None) -> jax.Array | None:
@@ -90,25 +92,21 @@ def inside(indices: pl.Slice, length: int | jax.Array) -> jax.Array:
     return count(indices) < length
 
 
-def load(view: Ref, *, mask: jax.Array | None = None, other: ArrayLike | None = None) -> jax.Array:
+def load(view: Ref, mask: jax.Array | None = None, other: float = 0) -> jax.Array:
     """The entries where `mask` is true, and `other` elsewhere. Masked entries may lie past the array's end."""
-    return primitives.load(view, None, mask=mask, other=other)
+    return primitives.load(view, None, mask=mask, other=None if mask is None else np.asarray(other, view.dtype))
 
 
-def store(view: Ref, value: jax.Array, *, mask: jax.Array | None = None) -> None:
-    primitives.store(view, None, value, mask=mask)
+def store(view: Ref, value: jax.Array, mask: jax.Array | None = None) -> None:
+    """Rounds `value` to the array's dtype, and stores the entries where `mask` is true."""
+    value = value.astype(view.dtype)
+    primitives.store(view, None, value, mask=None if mask is None else jnp.broadcast_to(mask, view.shape))
 
 
 def load_rows(view: Ref, valid: jax.Array | None) -> jax.Array:
     """A tile or vector whose invalid rows are 0, whatever lies there and even if they lie past the array's end."""
-    if valid is None:
-        return load(view)
-    return load(view, mask=valid[:, None] if len(view.shape) == 2 else valid, other=0)
+    return load(view, valid[:, None] if valid is not None and len(view.shape) == 2 else valid)
 
 
 def store_rows(view: Ref, tile: jax.Array, valid: jax.Array | None) -> None:
-    store(view, tile.astype(view.dtype), mask=None if valid is None else valid[:, None])
-
-
-def store_if(condition: jax.Array, view: Ref, value: jax.Array) -> None:
-    store(view, value, mask=jnp.broadcast_to(condition, value.shape))
+    store(view, tile, None if valid is None else valid[:, None])

@@ -19,6 +19,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.extend.pallas import register_lowering_rule
 from jax.interpreters import mlir
 
+from pallas_attn.core.device import WGMMA_CAPABILITIES
 from pallas_attn.gpu.alignment import in_own_buffers
 from pallas_attn.gpu.triton.translator import Kernel, translate
 from pallas_attn.gpu.triton.translator.expressions import result_shape
@@ -63,11 +64,6 @@ def _products(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _products(inner)
 
 
-def _multiplies_in_registers(params: CompilerParams) -> bool:
-    """Hopper's and the large Blackwells' tensor cores read their operands from shared memory instead."""
-    return not 90 <= params.capability < 120
-
-
 def _register_limit(jaxpr: Jaxpr, params: CompilerParams) -> int | None:
     """All that a thread may have, for a kernel that will use them anyway.
 
@@ -77,7 +73,7 @@ def _register_limit(jaxpr: Jaxpr, params: CompilerParams) -> int | None:
     threads = 32 * params.num_warps
     products = list(_products(jaxpr))
     accumulators = sum(math.prod(result_shape(eqn)) for eqn in products) // threads
-    is_crowded = accumulators >= (160 if _multiplies_in_registers(params) else 224)
+    is_crowded = accumulators >= (224 if params.capability in WGMMA_CAPABILITIES else 160)
     splits_operands = any(aval_of(eqn.invars[0]).dtype == jnp.float32 for eqn in products)
     return min(255, 65536 // threads) if is_crowded or splits_operands else None
 
@@ -96,7 +92,7 @@ def _call(*arrays: jax.Array, name: str, compiler_params: CompilerParams, **para
     is_old = jax_triton.__version_info__ < (0, 4)  # the last for Python 3.11
     parameters = inputs + [f"out{output}" for output in order if is_old or output not in aliased]
     # Triton does not prefetch a tile that is transposed into a left operand in registers.
-    reloads = compiler_params.num_stages > 1 and _multiplies_in_registers(compiler_params)
+    reloads = compiler_params.num_stages > 1 and compiler_params.capability not in WGMMA_CAPABILITIES
     source = translate(Kernel(name, params["jaxpr"], params["grid_mapping"], pointers, parameters, reloads))
 
     registers = _register_limit(params["jaxpr"], compiler_params)

@@ -19,7 +19,7 @@ from pallas_attn.core.arrays import LOG2_E, indices, keep, power_of_two
 from pallas_attn.core.matmul import Matmul, float32_matmul, kernel_matmul, unless_too_deep
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.gpu.triton import idioms
-from pallas_attn.gpu.triton.idioms import both
+from pallas_attn.gpu.triton.idioms import both, load, store
 from pallas_attn.gpu.triton.launch import TritonConfig
 from pallas_attn.linear.algebra import HI_LO, Weights
 from pallas_attn.linear.scan import Factor, Layout, Scan, begin_of, has_factor
@@ -90,15 +90,6 @@ class Columns(NamedTuple):
 
 def tile_mask(rows: jax.Array | None, columns: jax.Array | None) -> jax.Array | None:
     return both(None if rows is None else rows[:, None], None if columns is None else columns[None, :])
-
-
-def load(view: Ref, mask: jax.Array | None) -> jax.Array:
-    """Zeros where the mask is false, whatever lies there."""
-    return idioms.load(view) if mask is None else idioms.load(view, mask=jnp.broadcast_to(mask, view.shape), other=0)
-
-
-def store(view: Ref, tile: jax.Array, mask: jax.Array | None) -> None:
-    idioms.store(view, tile.astype(view.dtype), mask=None if mask is None else jnp.broadcast_to(mask, view.shape))
 
 
 class PerToken(NamedTuple):

@@ -30,22 +30,11 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, chunks_of
 from pallas_attn.core.arrays import ceil_div, indices, keep, power_of_two, take_along_time
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.gpu.triton.idioms import has_wgmma, waited_for
+from pallas_attn.gpu.triton.idioms import has_wgmma, load, waited_for
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.linear.algebra import HI_LO, MIN_SCORE_DESCALE, add_product, float16_descale
 from pallas_attn.linear.scan import ChunkStates, Factor, Layout, Scan, ScanInputs, ScanOutputs, as_partial_sums
-from pallas_attn.linear.triton.chunk import (
-    Chunk,
-    Columns,
-    Config,
-    Head,
-    PerToken,
-    Place,
-    accumulate,
-    load,
-    matmul,
-    tile_mask,
-)
+from pallas_attn.linear.triton.chunk import Chunk, Columns, Config, Head, PerToken, Place, accumulate, matmul, tile_mask
 
 
 def choose_config(scan: Scan, arrays: ScanInputs) -> Config:

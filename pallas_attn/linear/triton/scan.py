@@ -27,7 +27,7 @@ from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, Status, chunks_of, unused_output
 from pallas_attn.core.arrays import ceil_div, power_of_two
 from pallas_attn.gpu.refs import Index, Ref
-from pallas_attn.gpu.triton.idioms import both, has_wgmma
+from pallas_attn.gpu.triton.idioms import both, has_wgmma, load, store
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.linear import algebra
 from pallas_attn.linear.algebra import DECODING, HI_LO, MIN_SCORE_DESCALE, Weights, float16_descale
@@ -42,19 +42,7 @@ from pallas_attn.linear.scan import (
     as_partial_sums,
     size_of,
 )
-from pallas_attn.linear.triton.chunk import (
-    Chunk,
-    Columns,
-    Config,
-    Head,
-    PerToken,
-    Place,
-    accumulate,
-    load,
-    matmul,
-    store,
-    tile_mask,
-)
+from pallas_attn.linear.triton.chunk import Chunk, Columns, Config, Head, PerToken, Place, accumulate, matmul, tile_mask
 
 # Tile sizes
 

@@ -212,7 +212,7 @@ def _bias_kernel(config: Config, work: Work, result: Ref) -> None:
             total = jnp.expand_dims(total.sum(axis), axis)
     row, head, query_tile, key_tile = coords
     view, exists = logits_view(result, row, head, block(query_tile, config.resident), block(key_tile, config.streamed))
-    idioms.store(view, total.astype(result.dtype), mask=exists)
+    idioms.store(view, total, mask=exists)
 
 
 def bias_gradient(work: Work, options: Options) -> jax.Array:

@@ -95,7 +95,7 @@ def _merge_kernel(logits: Logits, at_once: int, splits: SplitResults, results: t
         row_maxes = idioms.load(splits.states.row_max.at[at], mask=is_split, other=LOWEST)
         row_sums = idioms.load_rows(splits.states.row_sum.at[at], is_split)
         view = splits.outs.at[*splits.out_at(coords, some), values]
-        outs = idioms.load(view, mask=is_split[:, None] & is_value[None], other=0).astype(jnp.float32)
+        outs = idioms.load(view, mask=is_split[:, None] & is_value[None]).astype(jnp.float32)
 
         row_max = jnp.maximum(row_maxes.max(), state.row_max)
         weights = row_sums * logits.weights(row_maxes, row_max)

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -137,10 +136,6 @@ def logits_view(ref: Ref, row: jax.Array, head: jax.Array, queries: pl.Slice, ke
     return ref.at[row, head, queries, keys], exists
 
 
-def _load(view: Ref, mask: jax.Array | None) -> jax.Array:
-    return idioms.load(view) if mask is None else idioms.load(view, mask=mask, other=np.zeros((), view.dtype))
-
-
 def launch_jobs(
     body: Callable[["Program", Extra, Results], None],
     name: str,
@@ -188,7 +183,7 @@ class Program:
 
     def load_like_resident(self, ref: Ref) -> jax.Array:
         row, head = self.coords.resident_at
-        return _load(*_head_view(ref, row, self.tokens, head, self.visible.start < self.visible.stop))
+        return idioms.load(*_head_view(ref, row, self.tokens, head, self.visible.start < self.visible.stop))
 
     def load_resident(self) -> Side:
         return jax.tree.map(self.load_like_resident, self.work.resident)
@@ -196,7 +191,7 @@ class Program:
     def gather_keys(self, key_head: jax.Array, keys: jax.Array) -> jax.Array:
         """One key for each resident query, or zeros where its index is negative."""
         rows = jnp.broadcast_to(self.row, keys.shape)
-        return _load(*_pool_view(self.work.k, rows, jnp.maximum(keys, 0), key_head, keys >= 0))
+        return idioms.load(*_pool_view(self.work.k, rows, jnp.maximum(keys, 0), key_head, keys >= 0))
 
     def _is_own(self) -> jax.Array:
         start, stop = self.work.own_range(self.coords)
@@ -206,7 +201,7 @@ class Program:
     def store_result(self, ref: Ref, tile: jax.Array) -> None:
         row, head = self.coords.result_at
         view, mask = _head_view(ref, row, self.tokens, head, self._is_own())
-        idioms.store(view, tile.astype(ref.dtype), mask=mask)
+        idioms.store(view, tile, mask)
 
     def store_vector(self, ref: Ref, vector: jax.Array) -> None:
         """Stores a value for each resident query, in a [batch, heads, queries] array of whole tiles."""
@@ -238,7 +233,7 @@ class Program:
         else:
             places = pages.locate(self.work.k, self.row, idioms.count(tokens))
             views = [_pool_view(pool, *places, head, valid) for pool in self.work.streamed]
-        tiles = (_load(*view) for view in views)
+        tiles = (idioms.load(*view) for view in views)
         dtype, interpret = self.config.dot.dtype, self.config.interpret
         return Side(*(from_e4m3(x, dtype, interpret=interpret) if x.dtype == jnp.uint8 else x for x in tiles))
 
@@ -246,8 +241,8 @@ class Program:
         if ref is None:
             return None
         if self.work.keys_are_resident:
-            return _load(*logits_view(ref, self.coords.row, head, tokens, self.tokens)).T
-        return _load(*logits_view(ref, self.coords.row, head, self.tokens, tokens))
+            return idioms.load(*logits_view(ref, self.coords.row, head, tokens, self.tokens)).T
+        return idioms.load(*logits_view(ref, self.coords.row, head, self.tokens, tokens))
 
     def scores(
         self, resident: Side, streamed: Side, head: jax.Array, tokens: pl.Slice, is_partial: bool
