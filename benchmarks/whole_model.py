@@ -129,7 +129,7 @@ def training(folder: pathlib.Path, implementation: str | None) -> Figures:
     random = np.random.default_rng(0)
     lengths = random.lognormal(0, 1, 16)
     lengths *= ROWS * TOKENS / lengths.sum()
-    documents = [random.integers(CONFIG["vocab_size"], size=int(length) + 1).tolist() for length in lengths]
+    documents = [random.integers(CONFIG["vocab_size"], size=int(length) + 1) for length in lengths]
     batch = next(batches(documents, ROWS, TOKENS, 0))
     optimizer = finetune.adamw(model, 2e-5, 100, 0.01)
     shapes = jax.eval_shape(lambda model: (model, optimizer.init(model), batch), model)

@@ -24,13 +24,19 @@ def non_negative(text: str) -> float:
     return float(text)
 
 
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"must be from 0 to {2**31 - 1}, got {text}")
+    return int(text)
+
+
 def parser_with_model(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m examples.{command}", description=description)
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     default = "bfloat16" if jax.default_backend() == "gpu" else "float32"
     help_text = "to compute in: bfloat16 on a GPU by default, else float32"
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default=default, help=help_text)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=seed, default=0)
     return parser
 
 

@@ -46,15 +46,22 @@ def _texts(path: pathlib.Path, text: str) -> Iterator[str]:
                 raise ValueError(f"{path}, line {number}, is not valid JSON: {error}") from error
             if not isinstance(record, dict) or not isinstance(record.get("text"), str):
                 raise ValueError(f'{path}, line {number}, must be an object whose "text" is a string')
+            check_unicode(record["text"], f"{path}, line {number},")
             yield record["text"]
 
 
-def count_batches(documents: list[list[int]], rows: int, length: int) -> int:
+def check_unicode(text: str, subject: str) -> None:
+    """A string can hold half of a UTF-16 pair, or a stray byte from the command line. No tokenizer takes those."""
+    if stray := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{subject} is not valid Unicode, as its character {stray.start() + 1} is {stray[0]!a}")
+
+
+def count_batches(documents: list[np.ndarray], rows: int, length: int) -> int:
     """In one pass over the documents."""
     return -(-sum(len(document) - 1 for document in documents) // (rows * length))
 
 
-def batches(documents: list[list[int]], rows: int, length: int, seed: int) -> Iterator[Batch]:
+def batches(documents: list[np.ndarray], rows: int, length: int, seed: int) -> Iterator[Batch]:
     """Passes over the documents without end, each time in another order. Each has at least two tokens.
 
     A document that passes the end of a row goes on in the next, so only a pass's last batch has padding.

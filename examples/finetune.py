@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import tqdm
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -21,6 +22,7 @@ from examples.model.files import Files
 from examples.model.language_model import LanguageModel
 
 _LOGITS_AT_ONCE = 512  # positions of each row
+_TEXTS_AT_ONCE = 256  # A tokenizer's results take over 40 times the memory of their text.
 
 
 def loss_of(model: LanguageModel, batch: Batch) -> jax.Array:
@@ -93,11 +95,12 @@ def train(
     return model
 
 
-def tokenize(files: Files, texts: list[str]) -> list[list[int]]:
+def tokenize(files: Files, texts: list[str]) -> list[np.ndarray]:
     """Each document ends with the token that ends a text, so that the model learns to stop."""
-    end = files.tokenizer.eos_token_id
-    encoded = files.tokenizer(texts, verbose=False)["input_ids"]
-    documents = [tokens if end is None or tokens[-1:] == [end] else [*tokens, end] for tokens in encoded]
+    end, documents = files.tokenizer.eos_token_id, []
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        for tokens in files.tokenizer(texts[start : start + _TEXTS_AT_ONCE], verbose=False)["input_ids"]:
+            documents.append(np.array(tokens if end is None or tokens[-1:] == [end] else [*tokens, end], np.int32))
     if not (documents := [tokens for tokens in documents if len(tokens) > 1]):
         raise ValueError("No document has two tokens, so there is nothing to predict")
     return documents
@@ -125,7 +128,8 @@ def main(arguments: list[str] | None = None) -> None:
         documents = tokenize(files, texts)
         with jax.default_device("cpu"):  # The whole model may not fit one GPU.
             model = LanguageModel(files, options.dtype, jnp.float32)
-        model.check_tokens(max(map(max, documents)))
+            saving.check_model(model, files, out)
+        model.check_tokens(max(int(document.max()) for document in documents))
 
         rows = options.rows * jax.device_count()
         steps = options.steps or count_batches(documents, rows, options.length)

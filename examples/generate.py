@@ -5,56 +5,58 @@ import time
 from collections.abc import Iterator
 
 import jax
-import numpy as np
+from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
 from examples import commands
+from examples.documents import check_unicode
 from examples.model import decoding
 from examples.model.files import Files
-from examples.model.language_model import LanguageModel
+from examples.model.texts import Texts
 
 
 def encode(files: Files, prompt: str, chat: bool, system: str | None = None) -> list[int]:
+    check_unicode(prompt, "A prompt")
+    check_unicode(system or "", "--system")
     if not chat:
         return files.tokenizer.encode(prompt)
     if not files.tokenizer.chat_template:
         raise ValueError(f"{files.model} has no chat template; leave out --chat")
     messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
-    return files.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    try:
+        return files.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    except TemplateError as error:
+        raise ValueError(f"{files.model}'s chat template failed: {error}") from error
 
 
-def settle_longrope(files: Files, length: int) -> None:
-    """Phi's RoPE changes once a text passes its original length, and cached keys cannot follow.
+class Detokenizer:
+    """Turns the tokens after a prompt into text. A token that ends inside a character gives its text with the next."""
 
-    So a text that may grow that long takes the long factors from its first token.
-    """
-    for rope in files.config.get("rope_scaling"), files.config.get("rope_parameters"):
-        if rope and "long_factor" in rope and length > files.settings.original_max_position_embeddings:
-            rope["short_factor"] = rope["long_factor"]
+    def __init__(self, files: Files, prompt: list[int]) -> None:
+        self.tokenizer, self.prompt = files.tokenizer.backend_tokenizer, prompt
+        self.stream = DecodeStream(prompt, skip_special_tokens=True)
+
+    def text_of(self, token: int) -> str:
+        try:
+            return self.stream.step(self.tokenizer, token) or ""
+        except Exception:  # tokenizers raises this class if a bad byte spoils bytes that it has given as text already.
+            self.stream = DecodeStream(self.prompt, skip_special_tokens=True)
+            return "\N{REPLACEMENT CHARACTER}" + (self.stream.step(self.tokenizer, token) or "")
 
 
-def stream(
-    files: Files, prompts: list[list[int]], steps: Iterator[decoding.Step], stop_tokens: set[int], at_once: int
-) -> None:
+def stream(files: Files, prompts: list[list[int]], steps: Iterator[dict[int, int]], at_once: int) -> None:
     """Prints the first prompt's text as it comes, the others' when all have ended, and then the speed."""
-    decoders = [DecodeStream(prompt, skip_special_tokens=True) for prompt in prompts]
+    detokenizers = [Detokenizer(files, prompt) for prompt in prompts]
     texts = [""] * len(prompts)
-    running = set(range(len(prompts)))
     arrivals, counts = [], []
-    for step in steps:
-        tokens = np.asarray(step.tokens)[:, 0].tolist()
-        running = {row for row in running if tokens[row] not in stop_tokens}
-        if not running:
-            break
-        for row in running:
-            if tokens[row] < 0:
-                raise FloatingPointError("The model's logits are not finite; check its weights")
-            piece = decoders[row].step(files.tokenizer.backend_tokenizer, tokens[row]) or ""
+    for tokens in steps:
+        for row, token in tokens.items():
+            piece = detokenizers[row].text_of(token)
             texts[row] += piece
             if row == 0:
                 print(piece, end="", flush=True)
         arrivals.append(time.perf_counter())
-        counts.append(len(running))
+        counts.append(len(tokens))
     print("", *(f"\n{text}" for text in texts[1:]), sep="\n")
     # The clock starts once every program is compiled, and after the last token of the first call of `decode`.
     timed = counts[at_once + 1 :]
@@ -91,13 +93,12 @@ def main(arguments: list[str] | None = None) -> None:
         if files.tokenizer.chat_template and not options.chat:
             print(f"{options.model} has a chat template: pass --chat to ask it a question.", file=sys.stderr)
         prompts = [encode(files, prompt, options.chat, options.system) for prompt in options.prompts]
-        settle_longrope(files, max(map(len, prompts)) + options.tokens)
-        model = LanguageModel(files, options.dtype)
         at_once = decoding.GPU_AT_ONCE if jax.default_backend() == "gpu" else 1
         sizes = {"chunk": options.chunk, "at_once": at_once, "context": options.context}
-        steps = decoding.steps(model, prompts, options.tokens, **sizes, sampling=sampling, seed=options.seed)
         stop_tokens = files.stop_tokens | ({files.tokenizer.eos_token_id} if options.chat else set())
-        stream(files, prompts, steps, stop_tokens, at_once)
+        texts = Texts(prompts, options.tokens, stop_tokens)
+        steps = texts.continued(files, options.dtype, **sizes, sampling=sampling, seed=options.seed)
+        stream(files, prompts, steps, at_once)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import string
+import types
 
 import jax
 import numpy as np
@@ -25,6 +26,7 @@ from examples.model import decoding, saving  # noqa: E402
 from examples.model.families import FAMILIES  # noqa: E402
 from examples.model.files import Files  # noqa: E402
 from examples.model.language_model import LanguageModel  # noqa: E402
+from examples.model.texts import Texts  # noqa: E402
 
 pytestmark = pytest.mark.flax
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,7 +51,7 @@ OPTIONS = {
     | {"layer_types": ["linear_attention", "full_attention"], "linear_num_heads": 2, "linear_head_dim": 8},
 }
 # These also generate, and are saved again. Between them they have every kind of cache and every layout of weights.
-THOROUGHLY = "llama", "qwen3_next", "kimi_linear", "granitemoehybrid"
+THOROUGHLY = "llama", "qwen3_next", "kimi_linear", "granitemoehybrid", "olmo_hybrid"
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +88,16 @@ def loaded(kind, folder):
     return theirs.requires_grad_(False)
 
 
+def inventory(folder):
+    """Each file, with its weights' names, dtypes and shapes, or else with its bytes."""
+    return {
+        path.name: {name: (x.dtype, x.shape) for name, x in load_file(path).items()}
+        if path.suffix == ".safetensors"
+        else path.read_bytes()
+        for path in folder.iterdir()
+    }
+
+
 def logits_of(theirs, tokens):
     return theirs(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
@@ -109,6 +121,7 @@ def test_a_saved_model_agrees_with_transformers(family, tmp_path):
     theirs = saved(tiny_model(family, **OPTIONS.get(family, {})), tmp_path / "model")
     files = Files(str(tmp_path / "model"))
     ours, prompt = LanguageModel(files, "float32"), list(range(3, 15))
+    saving.check_model(ours, files, tmp_path / "out")
     if family not in THOROUGHLY:
         logits = jax.jit(lambda model, tokens: model.logits(model(tokens)))(ours, np.int32([prompt]))
         pa.testing.assert_close(logits[0], logits_of(theirs, prompt), limit=1e-4)
@@ -120,7 +133,8 @@ def test_a_saved_model_agrees_with_transformers(family, tmp_path):
     found = loaded(type(theirs), tmp_path / "out").state_dict()
     for name, weight in theirs.state_dict().items():
         has_offset = FAMILIES[family].norm_offset and name.endswith(("q_norm.weight", "k_norm.weight"))
-        np.testing.assert_allclose(found[name], 2 * weight + bool(has_offset), atol=1e-6, err_msg=name)
+        assert torch.equal(found[name], (2 * weight + bool(has_offset)).bfloat16().float()), name
+    assert inventory(tmp_path / "out") == inventory(tmp_path / "model")
 
 
 def test_smollm_agrees_with_transformers(capsys, monkeypatch):
@@ -131,7 +145,7 @@ def test_smollm_agrees_with_transformers(capsys, monkeypatch):
     ours = load(SMOLLM)
     rows = assert_generates_as(loaded(transformers.AutoModelForCausalLM, SMOLLM), ours, prompts, 7, chunk=40)
     assert "Paris" in tokenizer.decode(rows[0])
-    monkeypatch.setattr(generate, "LanguageModel", lambda *arguments: ours)
+    monkeypatch.setattr("examples.model.texts.LanguageModel", lambda *arguments: ours)
     generate.main([SMOLLM, "--chat", *questions, "--tokens", "7", "--chunk", "40", "--context", "64"])
     assert capsys.readouterr().out == "\n\n".join(tokenizer.decode(rows, skip_special_tokens=True)) + "\n"
 
@@ -205,7 +219,7 @@ def test_a_prompt_is_neither_padded_nor_cut(last_call, tmp_path):
     files = Files(str(tmp_path))
     assert generate.encode(files, "w5 w6 w7", chat=False) == [5, 6, 7]
     assert generate.encode(files, "w5 w6 w7", chat=True, system="w9") == [1, 9, 5, 6, 7, 2]
-    assert finetune.tokenize(files, ["w5 w6 w7", "w5"]) == [[5, 6, 7]]
+    assert np.array_equal(finetune.tokenize(files, ["w5 w6 w7", "w5"] * 200), [[5, 6, 7]] * 200)
 
 
 def error_of(capsys, command, *arguments):
@@ -221,6 +235,8 @@ def error_of(capsys, command, *arguments):
         ("config.json", b'"num_hidden_layers": 2', b'"num_hidden_layers": "2"', "not valid.*num_hidden_layers"),
         ("config.json", b'"vocab_size": 50', b'"vocab_size": 40', r"embed_tokens.weight must have shape \[40, 24\]"),
         ("config.json", b'"silu"', b'"relu2"', "hidden_act must be one of"),
+        ("config.json", b'"num_attention_heads": 4', b'"num_attention_heads": 0', "one of its sizes is 0"),
+        ("tokenizer.json", b'"Whitespace"', b'"Blanks"', "tokenizer.json does not load"),
         ("config.json", b"16,", b"16,,", "config.json is not valid JSON: .* line"),
         ("tokenizer_config.json", b"{", b"{,", "tokenizer_config.json is not valid JSON"),
         ("generation_config.json", b'"eos_token_id": 2', b'"eos_token_id": "2"', "eos_token_id must be"),
@@ -293,19 +309,124 @@ def test_fine_tuning_follows_transformers_and_saves_what_it_loads(tmp_path, caps
     assert not {"mixer.query.kernel", "mlp.experts.down_proj"} & spared
 
 
-def test_an_interrupted_save_leaves_nothing(tmp_path, monkeypatch):
-    tiny_model("llama").save_pretrained(tmp_path / "model")
+@pytest.fixture
+def llama(tmp_path):
+    """The folder of a tiny model in float16."""
+    tiny_model("llama").half().save_pretrained(tmp_path / "model")
     save_tokenizer(tmp_path / "model")
+    return tmp_path / "model"
 
-    def interrupted(weights, path, *rest, save=saving.save_file):
-        save(weights, path, *rest)
-        assert load_file(path)
+
+def add_weights(folder, weights):
+    save_file(load_file(folder / "model.safetensors") | weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_an_interrupted_save_leaves_nothing(llama, tmp_path, monkeypatch):
+    def interrupted(*arguments, weights=saving._weights):
+        yield next(weights(*arguments))
+        assert list(tmp_path.rglob(".*/*/model.safetensors"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(saving, "save_file", interrupted)
+    monkeypatch.setattr(saving, "_weights", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        saving.save(load(tmp_path / "model"), Files(str(tmp_path / "model")), tmp_path / "out")
+        saving.save(load(llama), Files(str(llama)), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_saved_copy_keeps_all_that_the_model_does_not_hold(llama, tmp_path):
+    unused = {"vision.limit": torch.tensor(3.0), "mtp.fc.weight": torch.ones(2, 3).to(torch.float8_e4m3fn)}
+    add_weights(llama, unused | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    for name in "modeling_llama.py", "LICENSE", "tokenizer.model", "chat_template.json":
+        (llama / name).write_text("{}")
+    want = {path.name: path.read_bytes() for path in llama.iterdir()}
+    for stale in "pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors":
+        (llama / stale).write_text("{}")
+    files, out = Files(str(llama)), tmp_path / ("o" * 250)
+    out.mkdir(0o700)
+    saving.check_model(model := LanguageModel(files, "float32"), files, out)
+    saving.save(model, files, out)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == want
+    assert out.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_model_is_kept_if_its_folder_fills_during_training(llama, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/.DS_Store").touch()
+    with pytest.raises(OSError, match="out could not be replaced") as error:
+        saving.save(load(llama), Files(str(llama)), tmp_path / "out")
+    (kept,) = tmp_path.glob("finetuned.*")
+    assert str(kept) in str(error.value)
+    assert inventory(kept) == inventory(llama)
+
+
+def test_what_cannot_be_saved_is_refused(llama, tmp_path, monkeypatch):
+    files, out = Files(str(llama)), tmp_path / "out"
+    model = LanguageModel(files, "float32")
+    with pytest.raises(FloatingPointError, match="weight is not finite in float16"):
+        saving.save(jax.tree.map(lambda x: 1e6 * x, model), files, out)
+    monkeypatch.setattr(saving.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10))
+    with pytest.raises(OSError, match=r"has only 0\.00 GB free"):
+        saving.check_model(model, files, out)
+    out.mkdir()
+    monkeypatch.chdir(out)
+    with pytest.raises(FileExistsError, match="is the working directory"):
+        saving.check_destination(out)
+
+
+def test_biases_that_the_config_denies_are_refused(llama):
+    add_weights(llama, {"model.layers.0.mlp.down_proj.bias": torch.ones(24)})
+    with pytest.raises(ValueError, match=r"cannot place: .*down_proj\.bias"):
+        load(llama)
+
+
+def test_a_multimodal_config_picks_the_tokenizer_and_ties_the_embeddings(llama):
+    text = json.loads((llama / "config.json").read_text())
+    weights = load_file(llama / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, llama / "model.safetensors")
+    (llama / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    assert load(llama).lm_head is None
+
+    # Qwen3.5's files name Qwen2's tokenizer, which cuts words at their combining marks. transformers overrides that.
+    transformers.Qwen2Tokenizer(vocab={"<|endoftext|>": 0}, merges=[]).save_pretrained(llama)
+    transformers.Qwen3_5Config().save_pretrained(llama)
+    assert type(Files(str(llama)).tokenizer) is transformers.Qwen3_5Tokenizer
+
+
+def test_a_chat_template_is_found_and_its_refusal_is_told(llama, capsys):
+    (llama / "chat_template.jinja").unlink()
+    (llama / "chat_template.json").write_text(json.dumps({"chat_template": "{{ raise_exception('No system role') }}"}))
+    assert "chat template failed: No system role" in error_of(capsys, generate, llama, "w5", "--chat")
+    assert "A prompt is not valid Unicode" in error_of(capsys, generate, llama, "w5 \udcff")
+
+
+def test_a_bad_byte_does_not_end_the_stream():
+    vocabulary = {"a": 0, "b": 1, "<0x0A>": 2, "<0xE2>": 3}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    files = types.SimpleNamespace(tokenizer=types.SimpleNamespace(backend_tokenizer=tokenizer))
+    assert "".join(map(generate.Detokenizer(files, [0]).text_of, [2, 3, 1, 0])) == "\n\ufffdba"
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama"])
+def test_each_text_changes_its_rope_at_its_own_length(family, tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 6}
+    options = {"original_max_position_embeddings": 6, "hidden_size": 64} if family == "phi3" else {}
+    theirs = tiny_model(family, rope_parameters={"rope_type": "longrope", "factor": 2.0, **factors}, **options)
+    theirs.save_pretrained(tmp_path)
+    texts = Texts([[9], [9, 4, 30, 5], [*range(3, 11)]], 5, stop_tokens=set())
+    steps = list(texts.continued(Files(str(tmp_path)), "float32", seed=0, chunk=8, context=16))
+    assert sum(map(len, steps)) == 15
+    for text in texts.tokens:
+        assert text[-5:] == [logits_of(theirs, text[:end])[-1].argmax() for end in range(len(text) - 5, len(text))]
+
+
+def test_a_windowed_layer_keeps_only_its_window(tmp_path):
+    theirs = tiny_model("mistral", sliding_window=5)
+    theirs.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    assert model.init_cache(1, 4096)[0].keys.shape[1] == 8
+    assert_generates_as(theirs, model, [[*range(3, 30)], [9]], 3, chunk=16)
 
 
 def test_packing_predicts_every_token_once_within_its_document():
@@ -326,6 +447,7 @@ def test_packing_predicts_every_token_once_within_its_document():
         ("a.jsonl", '{"text": "a\\n\\nb\u2028"}\n\n{"text": "c", "id": 1}'.encode(), ["a\n\nb\u2028", "c"]),
         ("a.jsonl", b'{"text": "a"}\n{"content": "b"}', 'line 2, must be an object whose "text"'),
         ("a.jsonl", b'{"text": "a"}\n{', "line 2, is not valid JSON"),
+        ("a.jsonl", b'{"text": "a\\ud83d"}', "line 1, is not valid Unicode, as its character 2"),
         ("a.txt", "thré".encode("cp1252"), "is not UTF-8"),
         ("a.txt", "one".encode("utf-16-le"), "is not UTF-8"),
         ("a.txt", b" \n", "has no text"),

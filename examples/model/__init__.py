@@ -8,5 +8,6 @@ In reading order:
     experts.py          the mixture of experts
     language_model.py   the block and the model
     decoding.py         the prefill in chunks, and sampling
+    texts.py            when each text ends, and when Phi needs a second prefill
     saving.py           the way back to a folder that transformers loads
 """

@@ -1,16 +1,17 @@
 """Opens a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import copy
 import functools
 import json
 import os
 import pathlib
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download, is_offline_mode
+from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.errors import (
     EntryNotFoundError,
     HFValidationError,
@@ -46,6 +47,13 @@ _RENAMED = {
     r"\.shared_mlp\.output_linear\.": ".mlp.shared_experts.down_proj.",
 }
 
+# The files that describe a model. Weights in other formats would be stale after training, so a copy leaves them out.
+_DESCRIPTIONS = (
+    *("*.json", "*.py", "*.jinja", "additional_chat_templates/*.jinja"),
+    *("*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
+)
+_INDEX = "model.safetensors.index.json"
+
 
 class StoredWeight(NamedTuple):
     shard: str  # the name of its file
@@ -70,7 +78,7 @@ class Files:
     def __init__(self, model: str) -> None:
         self.model = model
         self._hub_is_unreachable = False
-        self._read: set[str] = set()
+        self.names_read: set[str] = set()
 
     def find(self, name: str) -> pathlib.Path | None:
         if pathlib.Path(self.model).is_dir():
@@ -126,29 +134,55 @@ class Files:
             raise ValueError(f"model_type must be one of {', '.join(FAMILIES)}, got {model_type!r}")
         return FAMILIES[model_type]
 
+    def with_config(self, config: dict[str, Any]) -> Self:
+        """The same files, whose layers are built by another config."""
+        other = copy.copy(self)
+        other.config = config
+        return other
+
+    def _as_transformers_reads(self, config: dict[str, Any]) -> Any:
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.for_model(**copy.deepcopy(config) | {"name_or_path": self.model})
+        except (StrictDataclassError, KeyError, ZeroDivisionError) as error:
+            cause = "one of its sizes is 0" if isinstance(error, ZeroDivisionError) else error
+            raise ValueError(f"{self.path('config.json')} is not valid: {cause}") from error
+
     @functools.cached_property
     def settings(self) -> Any:
         """The config as transformers reads it: checked, with the family's defaults and with old keys renamed."""
-        from transformers import AutoConfig
-
         _ = self.family
         if self.config.get("quantization_config"):
             raise ValueError(f"{self.model} is quantised, as its quantization_config says; take one that is not")
-        try:
-            return AutoConfig.for_model(**copy.deepcopy(self.config) | {"name_or_path": self.model})
-        except (StrictDataclassError, KeyError) as error:
-            raise ValueError(f"{self.path('config.json')} is not valid: {error}") from error
+        return self._as_transformers_reads(self.config)
+
+    @functools.cached_property
+    def outer_settings(self) -> Any:
+        """The same for a multimodal model's whole config, which picks the tokenizer and may tie the embeddings."""
+        from transformers import CONFIG_MAPPING
+
+        settings, whole = self.settings, self.json("config.json")
+        is_multimodal = whole.get("text_config") and whole.get("model_type") in CONFIG_MAPPING
+        return self._as_transformers_reads(whole) if is_multimodal else settings
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         """transformers' tokenizer, with the chat template. It pads or truncates only in a call that asks for it."""
         from transformers import AutoTokenizer
 
-        self.path("tokenizer.json")  # Without this file, transformers may build a tokenizer with no vocabulary.
+        path = self.path("tokenizer.json")  # Without this file, transformers may build a tokenizer with no vocabulary.
         for name in "tokenizer.json", "tokenizer_config.json":
             if self.find(name):
                 self.json(name)  # transformers does not say which file has a syntax error.
-        return AutoTokenizer.from_pretrained(self.model, config=self.settings, trust_remote_code=False)
+        settings = self.outer_settings
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.model, config=settings, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises this class itself.
+            raise ValueError(f"The tokenizer of {path} does not load: {error!r}") from error
+        if not tokenizer.chat_template and self.find("chat_template.json"):  # where older multimodal models keep it
+            tokenizer.chat_template = self.json("chat_template.json").get("chat_template")
+        return tokenizer
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
@@ -159,27 +193,46 @@ class Files:
             raise ValueError(f"{self.model}'s eos_token_id must be an integer or a list of them, got {stated!r}")
         return set(tokens)
 
-    def _shards(self) -> list[str]:
-        index = "model.safetensors.index.json"
+    @functools.cached_property
+    def shards(self) -> list[str]:
         if self.find("model.safetensors"):
             return ["model.safetensors"]
-        if not self.find(index):
-            raise self._missing(f"model.safetensors or {index}")
-        if not isinstance(weight_map := self.json(index).get("weight_map"), dict):
-            raise ValueError(f"{self.path(index)} has no weight_map")
+        if not self.find(_INDEX):
+            raise self._missing(f"model.safetensors or {_INDEX}")
+        if not isinstance(weight_map := self.json(_INDEX).get("weight_map"), dict):
+            raise ValueError(f"{self.path(_INDEX)} has no weight_map")
+        for shard in weight_map.values():
+            if not isinstance(shard, str) or pathlib.Path(shard).is_absolute() or ".." in pathlib.Path(shard).parts:
+                raise ValueError(f"{self.path(_INDEX)} must name files inside the model's folder, got {shard!r}")
         return sorted(set(weight_map.values()))
+
+    @functools.cached_property
+    def to_copy(self) -> dict[str, pathlib.Path]:
+        """The files that a copy of this model needs, by their names in its folder."""
+        folder = self.path("config.json").parent
+        if not pathlib.Path(self.model).is_dir():
+            with contextlib.suppress(LocalEntryNotFoundError):  # Offline, the cache has all that loading needed.
+                snapshot_download(self.model, allow_patterns=list(_DESCRIPTIONS))
+        paths = (path for pattern in _DESCRIPTIONS for path in folder.glob(pattern) if path.is_file())
+        found = {str(path.relative_to(folder)): path for path in paths}
+        of_other_weights = [name for name in found if name.endswith((".index.json", "adapter_config.json"))]
+        weights = self.shards if self.shards == ["model.safetensors"] else [_INDEX, *self.shards]
+        kept = {name: path for name, path in found.items() if name not in of_other_weights}
+        return kept | {name: self.path(name) for name in weights}
 
     @functools.cached_property
     def stored(self) -> dict[str, StoredWeight]:
         """Every weight of the files, by this model's name for it."""
         weights: dict[str, StoredWeight] = {}
-        for shard in self._shards():
+        for shard in self.shards:
             path = self.path(shard)
             try:
                 file = safe_open(path, framework="numpy")
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged, cut short or only a Git LFS pointer: {error}") from error
             for stored_name in file.keys():  # noqa: SIM118 (it is no dictionary)
+                if stored_name.endswith("rotary_emb.inv_freq"):  # transformers computes these from the config.
+                    continue
                 name = stored_name
                 for pattern, replacement in _RENAMED.items():
                     name = re.sub(pattern, replacement, name)
@@ -202,7 +255,7 @@ class Files:
         if shape and (len(shape) != array.ndim or any(wanted not in (None, found) for wanted, found in sizes)):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise ValueError(f"{name} must have shape [{wanted}] for this config, got {list(array.shape)}")
-        self._read.add(name)
+        self.names_read.add(name)
         return array
 
     def module(self, name: str) -> dict[str, np.ndarray]:
@@ -212,5 +265,5 @@ class Files:
 
     def check_all_read(self, module: str) -> None:
         """A weight that the model has no use for means that it would compute something else than transformers does."""
-        if unread := [name for name in self.stored if name.startswith(f"{module}.") and name not in self._read]:
+        if unread := [name for name in self.stored if name.startswith(f"{module}.") and name not in self.names_read]:
             raise ValueError(f"{self.model} has weights that this model cannot place: {', '.join(unread[:5])}")

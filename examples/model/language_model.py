@@ -1,6 +1,8 @@
 """The block and the model. A block's mixer is one of pallas_attn's layers, which the names of its weights pick."""
 
 import functools
+import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +52,12 @@ def check_config(files: Files) -> None:
     for option in "hidden_size_per_layer_input", "enable_moe_block":  # of some Gemma 4 models
         if getattr(files.settings, option, None):
             raise ValueError(f"config's {option} is set, and this model does not have that part")
+    if files.outer_settings.model_type == "gemma3" and files.settings.final_logit_softcapping:
+        warnings.warn(
+            "config's final_logit_softcapping is honoured, but transformers ignores it in a multimodal Gemma 3. "
+            "Remove it to get transformers' logits",
+            stacklevel=1,
+        )
 
 
 class Block(nnx.Module):
@@ -73,6 +81,10 @@ class Block(nnx.Module):
         files.check_all_read(name)
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
+        if isinstance(self.mixer, Attention) and isinstance(self.mixer.window, int):
+            capacity = min(
+                capacity, 8 * math.ceil(self.mixer.window / 8)
+            )  # a ring, in the multiples that Hopper prefers
         keeps_keys = isinstance(self.mixer, Attention | LatentAttention)
         return self.mixer.init_cache(batch, capacity) if keeps_keys else self.mixer.init_cache(batch)
 
@@ -158,7 +170,7 @@ def _split_by_rows(x: jax.Array) -> jax.Array:
 def _embedding_and_head(files: Files) -> tuple[np.ndarray, np.ndarray | None]:
     """Tied weights are stored under either name or under both. If the two differ, each is used, as in transformers."""
     names = ["model.embed_tokens.weight", "lm_head.weight"]
-    is_tied = files.settings.tie_word_embeddings
+    is_tied = files.settings.tie_word_embeddings or getattr(files.outer_settings, "tie_word_embeddings", False)
     if is_tied:
         names = list(filter(files.has, names)) or names[:1]
     arrays = [files.weight(name, files.settings.vocab_size, files.settings.hidden_size) for name in names]

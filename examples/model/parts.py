@@ -101,7 +101,7 @@ class Linear(nnx.Module):
 class Mlp(nnx.Module):
     def __init__(self, files: Files, name: str, dtype: DTypeLike) -> None:
         features = files.settings.hidden_size
-        has_bias = files.has(f"{name}.down_proj.bias")
+        has_bias = getattr(files.settings, "mlp_bias", False) and files.has(f"{name}.down_proj.bias")
         first = gate_and_up(files, name, "weight", None, features)
         second = files.weight(f"{name}.down_proj.weight", features, len(first) // 2)
         self.gate_up_proj = Linear(first, gate_and_up(files, name, "bias") if has_bias else None, dtype)

@@ -1,4 +1,4 @@
-"""Saves a model beside the files that it came from, with their names, shards and dtypes."""
+"""Saves a model as a copy of the files that it came from, in which only the weights' values differ."""
 
 import json
 import pathlib
@@ -8,91 +8,108 @@ from collections.abc import Iterator
 
 import numpy as np
 from flax import nnx
-from safetensors.numpy import save_file
 
 from examples.model.files import Files
 from examples.model.language_model import LanguageModel
 
-_COPIED = (
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
+_SCRATCH_PREFIX = ".saving."
+Weights = Iterator[tuple[str, np.ndarray]]
 
 
 def check_destination(out: pathlib.Path) -> None:
-    """Raises now if `save` would, so that no training is lost."""
+    """This and `check_model` raise now where `save` would, so that no training is lost."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{out} exists already; name a new or empty folder")
-    if out.is_mount():
-        raise FileExistsError(f"{out} is a mount point, which cannot be replaced at once; name a folder inside it")
+    if out.is_mount() or out == pathlib.Path.cwd():
+        kind = "a mount point" if out.is_mount() else "the working directory"
+        raise FileExistsError(f"{out} is {kind}, which cannot be replaced at once; name a folder inside it")
     out.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryDirectory(dir=out.parent).cleanup()
+    tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=out.parent).cleanup()
+
+
+def check_model(model: LanguageModel, files: Files, out: pathlib.Path) -> None:
+    if unsaved := files.names_read - {name for name, _ in _weights(model, files)}:
+        raise ValueError(f"{files.model} has weights under other names than its model_type gives them: {min(unsaved)}")
+    needed, free = sum(path.stat().st_size for path in files.to_copy.values()), shutil.disk_usage(out.parent).free
+    if needed > free:
+        raise OSError(f"The model takes {needed / 1e9:.2f} GB, and {out.parent} has only {free / 1e9:.2f} GB free")
 
 
 def save(model: LanguageModel, files: Files, out: pathlib.Path) -> None:
     """The folder is written under another name and then renamed, so `out` is whole or absent."""
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-        folder = pathlib.Path(scratch, out.name)
-        folder.mkdir()
-        for name in _COPIED:
-            if path := files.find(name):
-                shutil.copyfile(path, folder / name)
-        files.tokenizer.save_pretrained(folder)
-        _write_weights(_shards(model, files), folder)
-        folder.replace(out)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=out.parent) as scratch:
+        folder = pathlib.Path(scratch, "model")
+        for name, path in files.to_copy.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        _overwrite(_weights(model, files), files, folder)
+        try:
+            if out.is_dir():
+                shutil.copymode(out, folder)
+            folder.replace(out)
+        except OSError as error:
+            kept = folder.replace(tempfile.mkdtemp(prefix="finetuned.", dir=out.parent))
+            raise OSError(f"{out} could not be replaced ({error.strerror}), so the model is in {kept}") from error
 
 
-def _spellings(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def _overwrite(weights: Weights, files: Files, folder: pathlib.Path) -> None:
+    """Writes each weight over its old bytes. So what the model does not hold, such as a vision tower, is kept."""
+    offsets = {shard: _offsets_in(folder / shard) for shard in files.shards}
+    for name, array in weights:
+        stored = files.stored[name]
+        old = stored.read()
+        with np.errstate(over="ignore"):
+            rounded = array.reshape(old.shape).astype(old.dtype, copy=False)
+        if not np.isfinite(rounded).all():
+            raise FloatingPointError(f"{stored.name} is not finite in {rounded.dtype}; lower --learning-rate")
+        with (folder / stored.shard).open("r+b") as file:
+            file.seek(offsets[stored.shard][stored.name])
+            file.write(rounded.tobytes())
+
+
+def _offsets_in(shard: pathlib.Path) -> dict[str, int]:
+    """A safetensors file holds the length of its header in 8 bytes, the header in JSON, and then the weights."""
+    with shard.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
+
+
+def _weights(model: LanguageModel, files: Files) -> Weights:
+    """The model's weights, in those forms that the files have."""
+    for module in _outside_mixers(model), _of_mixers(model, files):
+        yield from ((name, array) for name, array in module if files.has(name))
+
+
+def _outside_mixers(model: LanguageModel) -> Weights:
+    for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.PathContains("mixer")))):
+        name = ".".join(map(str, path if path[0] == "lm_head" else ("model", *path)))
+        yield from _forms_of(name, np.asarray(parameter[...]))
+    if model.lm_head is None:
+        yield "lm_head.weight", np.asarray(model.embed_tokens.weight[...])
+
+
+def _forms_of(name: str, array: np.ndarray) -> Weights:
     """A parameter in each form that files may have: whole, expert by expert, and with the gate's rows apart."""
     yield name, array
     if array.ndim == 3:
         experts, projection = name.rsplit(".", 1)
         for index, one in enumerate(array):
-            yield from _spellings(f"{experts}.{index}.{projection}.weight", one)
+            yield from _forms_of(f"{experts}.{index}.{projection}.weight", one)
     elif ".gate_up_proj." in name:
         for half, rows in zip((".gate_proj.", ".up_proj."), np.split(array, 2), strict=True):
             yield name.replace(".gate_up_proj.", half), rows
 
 
-def _own_weights(model: LanguageModel) -> dict[str, np.ndarray]:
-    """All weights outside the mixers."""
-    weights: dict[str, np.ndarray] = {}
-    for path, parameter in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.PathContains("mixer")))):
-        name = ".".join(map(str, path if path[0] == "lm_head" else ("model", *path)))
-        weights.update(_spellings(name, np.asarray(parameter[...])))
-    return {"lm_head.weight": weights["model.embed_tokens.weight"]} | weights
-
-
-def _shards(model: LanguageModel, files: Files) -> dict[str, dict[str, np.ndarray]]:
-    """Each file's weights by their stored names. What the model does not hold, such as a vision tower, is copied."""
-    shards: dict[str, dict[str, np.ndarray]] = {}
-    left = dict(files.stored)
+def _of_mixers(model: LanguageModel, files: Files) -> Weights:
+    """`to_hf` has the names of transformers' modules. Files may lack "forget_gate.", and split the convolution."""
     for index, block in enumerate(model.layers):
-        # `to_hf` may join weights that the files kept apart, so its weights replace the whole module.
-        prefix = f"model.layers.{index}.{block.mixer_name}."
-        old = {name.removeprefix(prefix): left.pop(name) for name in files.stored if name.startswith(prefix)}
-        shard, stored_name, _ = output = old.get("o_proj.weight") or old["out_proj.weight"]
-        dtype = output.read().dtype
+        module = f"model.layers.{index}.{block.mixer_name}"
         for name, array in block.mixer.to_hf(files.config, layer_index=index).items():
-            array = array.astype(dtype) if array.squeeze().ndim > 1 else array  # The gates' vectors need their float32.
-            shards.setdefault(shard, {})[f"{stored_name.rsplit('.', 2)[0]}.{name}"] = array
-    own = _own_weights(model)
-    for name, stored in left.items():
-        original = stored.read()
-        shards.setdefault(stored.shard, {})[stored.name] = own.get(name, original).astype(original.dtype, copy=False)
-    return shards
-
-
-def _write_weights(shards: dict[str, dict[str, np.ndarray]], folder: pathlib.Path) -> None:
-    weight_map: dict[str, str] = {}
-    for number, weights in enumerate(shards.values(), 1):
-        shard = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: np.ascontiguousarray(x) for name, x in weights.items()}, folder / shard, {"format": "pt"})
-        weight_map |= dict.fromkeys(weights, shard)
-    if len(shards) > 1:
-        size = sum(array.nbytes for weights in shards.values() for array in weights.values())
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            yield f"{module}.{name}", array
+            if name.startswith("forget_gate."):
+                yield f"{module}.{name.removeprefix('forget_gate.')}", array
+            parts = [f"{module}.{part}_{name}" for part in "qkv"]
+            if name == "conv1d.weight" and files.has(parts[0]):
+                ends = np.cumsum([len(files.weight(part)) for part in parts])
+                yield from zip(parts, np.split(array, ends[:-1]), strict=True)

@@ -466,6 +466,15 @@ def test_each_weight_keeps_its_dtype_unless_one_is_asked_for():
     assert jax.eval_shape(tuned, tokens(1, 3)).dtype == jnp.bfloat16
 
 
+def test_a_layer_shares_no_memory_with_the_module():
+    module = observed(tiny_model("qwen3_5_text"), 0)[0]
+    layer = GatedDeltaNet.from_hf(stored_config("qwen3_5_text"), module.state_dict(), param_dtype="float32")
+    before = jax.tree.map(np.array, layer)
+    for weight in module.state_dict().values():
+        weight += 1
+    chex.assert_trees_all_equal(jax.tree.map(np.array, layer), before)
+
+
 def test_a_zero_centred_norm_loses_nothing_in_bfloat16():
     model = tiny_model("qwen3_5_text")
     weights = {name: (x / 100).bfloat16() for name, x in model.model.layers[1].self_attn.state_dict().items()}

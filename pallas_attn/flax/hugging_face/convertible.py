@@ -62,7 +62,8 @@ class Convertible(nnx.Module):
         for keys, parameter in nnx.to_flat_state(nnx.variables(layer)):
             path = ".".join(map(str, keys))
             stored_dtype = jnp.float32 if path in in_float32 else param_dtype
-            parameter.set_value(jnp.asarray(values[path].reshape(parameter.shape), stored_dtype))
+            # On a CPU, `jnp.asarray` would share the caller's memory, which torch updates in place.
+            parameter.set_value(jnp.array(values[path].reshape(parameter.shape), stored_dtype))
         return layer
 
     def to_hf(self, config: Config, *, layer_index: int | None = None) -> dict[str, np.ndarray]:
