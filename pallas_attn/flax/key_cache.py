@@ -107,7 +107,7 @@ def check_batch_axis(batch_axis: object, *, paged: bool) -> None:
 
 
 def keeps_tokens(cache: object) -> TypeGuard[TokenCache]:
-    return hasattr(cache, "length")
+    return hasattr(cache, "is_token")
 
 
 def page_table_of(cache: object) -> jax.Array | None:

@@ -243,6 +243,8 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         A paged cache keeps its table, so give a row pages of its own before it takes a new request.
         """
         self._check_type(cache)
+        if np.shape(slots) == (0,):
+            return cache
         arrays = CallArrays(slots=cache_rows.checked_rows("slots", slots, len(cache.last_id), resets=None))
 
         def run(layer: Self, arrays: CallArrays, cache: Cache, heads: LocalHeads) -> Cache:
@@ -260,9 +262,13 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
         With traced arrays, the target row returns NaN until it is reset.
         """
         self._check_type(cache)
+        if np.shape(sources) == np.shape(targets) == (0,):
+            return cache
         pool = len(cache.last_id)
         checked_sources = cache_rows.checked_rows("sources", sources, pool, forks=None)
         checks.integer("targets", targets, forks=len(checked_sources))
+        if isinstance(sources, np.ndarray) and isinstance(targets, np.ndarray):
+            targets = np.where(sources < 0, sources, targets)  # A skipped pair's target may be anything.
         arrays = CallArrays(slots=pools.checked_slots("targets", targets, None, pool), sources=checked_sources)
 
         def run(layer: Self, arrays: CallArrays, cache: Cache, heads: LocalHeads) -> Cache:

@@ -26,6 +26,7 @@ class QueryKey:
     long_rope: LongRope | None = dataclasses.field(default=None, metadata={"static": True})
     sections: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
     sequence_axis: SequenceAxis | None = dataclasses.field(default=None, metadata={"static": True})
+    is_draft: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(
         self, projected: Projected, layout: TokenLayout, given: jax.Array | None
@@ -57,7 +58,8 @@ class QueryKey:
             return [rotate(x, positions, rope) for x in (q, k)]
 
         def largest(values: jax.Array) -> jax.Array:
-            return _largest_in_document(values, layout.documents, self.sequence_axis)
+            """A draft's later tokens may be rejected, so there each token goes by its own position."""
+            return values if self.is_draft else _largest_in_document(values, layout.documents, self.sequence_axis)
 
         length = self.long_rope.original_length
         long = rope._replace(frequencies=self.long_rope.frequencies)

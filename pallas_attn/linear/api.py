@@ -87,7 +87,8 @@ def linear_attention(
     Args:
       q: queries, in bfloat16, float16 or float32, as are `k` and `v`. Query head `h` reads the state of key head
         `h // (heads / key_heads)`.
-      k: keys. If a causal call has more keys than queries, the extra ones come first.
+      k: keys. If a causal call has more keys than queries, the extra ones come first, and `segment_ids` and
+        `cu_seqlens` count the keys.
       v: values. They may have more heads than q and k, which they then share in groups, as in Mamba-2. `g`, the
         state and the output have v's heads in that case.
       causal: if False, every query reads the state after all keys, and there is no `g` or `segment_ids`.

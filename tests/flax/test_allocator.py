@@ -1,5 +1,6 @@
 """The page allocator, against pages that hold the number of the token that was last written there."""
 
+import collections
 import itertools
 
 import hypothesis
@@ -95,10 +96,37 @@ def test_full_pages_are_shared_and_those_behind_a_window_are_freed(cache):
         assert ring.free_pages >= PAGES - 2
 
 
+def test_a_fork_must_reach_the_pool_before_its_source_changes(cache):
+    """`layer.fork` would copy the source's new pages over those that the target shares with other rows."""
+    pages = PageAllocator(cache)
+    pages.reserve(0, 0, 6)
+    pages.reserve(2, 0, 1)
+    pages.fork(0, 1, 6)
+    for change in lambda: pages.release(0), lambda: pages.fork(2, 0, 1), lambda: pages.reserve(0, 0, 1):
+        with pytest.raises(ValueError, match="Row 0 must keep its pages"):
+            change()
+    with pytest.raises(ValueError, match="Row 1 cannot be a source yet"):
+        pages.fork(1, 2, 6)
+    pages.reserve(0, 6, 3)
+    pages.fork(0, 2, 6)
+    assert pages.attach(cache).page_table.tolist() == [[0, 1, 4, -1], [0, 3, -1, -1], [0, 2, -1, -1]]
+    pages.release(0)
+    assert pages.free_pages == PAGES - 3
+
+
+def test_attach_looks_into_any_container_and_a_window_may_be_a_pair(cache):
+    state = collections.namedtuple("State", "caches length")([cache, cache], 0)
+    pages = PageAllocator(cache, window=(2, 0))
+    pages.reserve(0, 0, 5)
+    pages.reserve(0, 6, 1)
+    assert [one.page_table[0].tolist() for one in pages.attach(state).caches] == [[-1, 1, -1, -1]] * 2
+
+
 def test_bad_input(cache):
     pages = PageAllocator(cache)
     pages.reserve(0, 0, 9)
     pages.fork(0, 1, 9)
+    pages.attach(cache)
     other = jax.eval_shape(lambda: layer_of("softmax").init_paged_cache(ROWS, CAPACITY, pages=5, page_size=PAGE))
     for message, run in {
         "must come from init_paged_cache": lambda: PageAllocator(cache_for(layer_of("softmax"), 1)),

@@ -117,6 +117,40 @@ def test_a_projection_that_overflows_float16_reaches_no_later_document():
     assert np.isnan(y).any(2).tolist() == [[False, True, True, False, False, False]]
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("softmax", "float16"), ("windowed", "float8_e4m3fn")])
+def test_a_value_that_overflows_the_cache_reaches_no_later_document(kind, dtype):
+    layer = layer_of(kind)
+    x = tokens(1, 6)
+    x[0, 1] *= 1e6
+    y, _ = call(layer, x, ids_from([(1, 3), (2, 3)]), layer.init_cache(1, 8, dtype=dtype), None)
+    assert np.isnan(y).any(2).tolist() == [[False, True, True, False, False, False]]
+
+
+@pytest.mark.parametrize("kind", ["softmax", "windowed"])
+def test_every_kind_of_call_reads_keys_as_an_8_bit_cache_rounds_them(kind):
+    layer = layer_of(kind)
+    empty = layer.init_cache(1, 8, dtype="float8_e4m3fn")
+
+    @jax.jit
+    def each_way(x):
+        _, decoded = jax.lax.scan(lambda cache, token: layer(token, cache=cache)[::-1], empty, x[0, :, None, None])
+        calls = layer(x, cache=empty), layer(x, cache=empty, cu_seqlens=[0, 4]), layer.draft(x, empty)
+        return decoded[None, :, 0, 0], [y for y, _ in calls]
+
+    decoded, others = each_way(tokens(1, 4))
+    pa.testing.assert_close(others, [decoded] * 3, dtype="bfloat16")
+    decoded, others = each_way(tokens(1, 4) * 1e4)
+    assert all(np.isnan(y).all() for y in (decoded, *others))
+
+
+def test_skipped_pairs_and_empty_lists_change_nothing():
+    layer = layer_of("mamba")
+    _, cache = call(layer, tokens(3, 2), None, cache_for(layer, 3), None)
+    want = layer.fork(cache, np.int32([0]), np.int32([1]))
+    chex.assert_trees_all_equal(layer.fork(cache, np.int32([0, -1, -1]), np.int32([1, 1, 7])), want)
+    chex.assert_trees_all_equal(layer.fork(cache, np.int32([]), np.int32([])), layer.reset(cache, np.int32([])), cache)
+
+
 @pytest.mark.parametrize(("kind", "field"), [("normalised", "kv"), ("delta", "state")])
 def test_a_row_without_slots_is_empty_too(kind, field):
     layer = layer_of(kind, implementation="reference")

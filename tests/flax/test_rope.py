@@ -32,6 +32,19 @@ def call(layer, x, ids, positions):
     return layer(x, ids, positions=positions)
 
 
+def test_a_rejected_token_past_the_original_length_changes_nothing():
+    layer, x = layer_of("softmax", rope_scaling=LONGROPE), tokens(1, 8)
+
+    @jax.jit
+    def run(layer, x):
+        drafted, draft = layer.draft(x[:, 2:], layer(x[:, :2], cache=cache_for(layer, 1))[1])
+        return drafted, layer(x[:, 3:4], cache=layer.accept(draft, np.int32([1])))[0], layer(x[:, :5])
+
+    drafted, after, want = run(layer, x)
+    pa.testing.assert_close((drafted[:, :3], after), (want[:, 2:], want[:, 3:4]))
+    assert np.isnan(drafted[:, 3:]).all()
+
+
 @pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
 @pytest.mark.parametrize("options", [{"rope_scaling": LONGROPE}, GEMMA4 | {"rope_sections": (2, 1, 1)}])
 def test_a_mesh_that_splits_rows_heads_and_time(options):

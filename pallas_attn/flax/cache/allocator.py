@@ -8,6 +8,9 @@ import numpy as np
 from pallas_attn.core import checks
 from pallas_attn.core.arrays import Tree, ceil_div
 from pallas_attn.flax import key_cache
+from pallas_attn.softmax.api import checked_window
+
+_FINISH_THE_FORK = "First call layer.fork(pages.attach(pool), sources, targets) for that fork"
 
 
 class OutOfPagesError(RuntimeError):
@@ -20,23 +23,29 @@ class PageAllocator:
     A row only ever gets to write to pages that are its alone. One allocator serves all layers whose caches have the
     same sizes and the same window. It runs on the host, outside `jax.jit`, and never waits for the device.
 
+    `layer.fork` finds what to copy in the table. So after `fork`, the source must keep its pages and the target cannot
+    be a source, until the table has been taken by `attach` or `table`. Either is an error.
+
     Args:
       cache: from `init_paged_cache`. Only its sizes are read, and all rows start with no pages.
-      window: how many positions a query sees, with its own, if the layers have a window. A row then gives back the
-        pages behind it. If the window fits the capacity, rows are rings and may have any length.
+      window: the layers' own. A row then gives back the pages behind it. If the window fits the capacity, rows are
+        rings and may have any length.
     """
 
-    def __init__(self, cache: key_cache.TokenCache, *, window: int | None = None) -> None:
+    def __init__(self, cache: key_cache.TokenCache, *, window: int | tuple[int, int] | None = None) -> None:
         table = key_cache.page_table_of(cache)
         if table is None:
             raise TypeError(f"cache must come from init_paged_cache, got {type(cache).__name__}")
         key_cache.check_table(cache)
         pages, self.page_size = key_cache.pages_of(cache)
         self.capacity = key_cache.capacity_of(cache)
-        self.window = None if window is None else checks.count("window", window)
+        self.window = None if window is None else checked_window(window)[0] + 1  # with the query itself
         self._table = np.full(table.shape, -1, np.int32)
         self._users = np.zeros(pages, np.int32)  # how many rows name each page
         self._free = list(reversed(range(pages)))
+        # The forks since the table was last taken: the entries that they read of each source, and their targets.
+        self._sources: dict[int, np.ndarray] = {}
+        self._targets: set[int] = set()
 
     @property
     def free_pages(self) -> int:
@@ -45,10 +54,12 @@ class PageAllocator:
     @property
     def table(self) -> np.ndarray:
         """A copy of the page table, with -1 where a row has no page."""
+        self._sources, self._targets = {}, set()
         return self._table.copy()
 
     def attach(self, caches: Tree) -> Tree:
         """These caches with today's table in each one that is paged. They may be any pytree, such as a model's list."""
+        own_table = self.table
 
         def attached(cache: Any) -> Any:
             if (table := key_cache.page_table_of(cache)) is None:
@@ -59,7 +70,7 @@ class PageAllocator:
             )
             if sizes != own:
                 raise ValueError(f"This allocator's table and pages have the sizes {own}, and a cache's have {sizes}")
-            return cache._replace(page_table=self.table)
+            return cache._replace(page_table=own_table)
 
         return jax.tree.map(attached, caches, is_leaf=key_cache.keeps_tokens)
 
@@ -75,8 +86,9 @@ class PageAllocator:
             raise ValueError(
                 f"Row {slot} would need room for {length + count} tokens, and has a capacity of {self.capacity}"
             )
-        row = self._table[slot].copy()
-        is_read, is_written = self._entries_read(length), self._entries(length, length + count)
+        # Only the entries up to the last new token take part, so the cost follows the length and not the capacity.
+        row = self._table[slot, : ceil_div(length + count, self.page_size)].copy()
+        is_read, is_written = self._entries_read(row, length), self._entries(row, length, length + count)
         if (row[is_read] < 0).any():
             raise ValueError(f"length={length} is not row {slot}'s, as it has no pages for some of those tokens")
         is_shared = (row >= 0) & (self._users[row] > 1)
@@ -85,7 +97,7 @@ class PageAllocator:
                 f"Row {slot} would write to a page that it shares: length={length} is less than it was when the row "
                 "was forked. Fork only at a row's true length, and release a row before it takes a new request"
             )
-        is_behind = self._entries(max(length - self.capacity, 0), length) & ~is_read
+        is_behind = self._entries(row, max(length - self.capacity, 0), length) & ~is_read
         row[(is_shared & is_written) | (is_behind & ~is_written)] = -1
         self._assign(slot, row, is_new=is_written & (row < 0))
 
@@ -102,11 +114,16 @@ class PageAllocator:
         length = checks.count("length", length, least=0, most=np.inf if self._is_ring else self.capacity)
         if source == target:
             raise ValueError(f"source and target must differ, got {source} for both")
-        is_read = self._entries_read(length)
-        if (self._table[source, is_read] < 0).any():
+        if source in self._targets:
+            raise ValueError(f"Row {source} cannot be a source yet, as it is the target of a fork. {_FINISH_THE_FORK}")
+        row = self._table[source]
+        is_read = self._entries_read(row, length)
+        if (row[is_read] < 0).any():
             raise ValueError(f"length={length} is not row {source}'s, as it has no pages for some of those tokens")
-        is_shared = is_read & self._entries(0, 0 if self._is_ring else length - length % self.page_size)
-        self._assign(target, np.where(is_shared, self._table[source], -1), is_new=is_read & ~is_shared)
+        is_shared = is_read & self._entries(row, 0, 0 if self._is_ring else length - length % self.page_size)
+        self._assign(target, np.where(is_shared, row, -1), is_new=is_read & ~is_shared)
+        self._sources[source] = is_read | self._sources.get(source, False)
+        self._targets.add(target)
 
     def release(self, slot: int) -> None:
         """Ends a row's request. Each of its pages becomes free, unless another row shares it."""
@@ -120,20 +137,21 @@ class PageAllocator:
     def _checked_slot(self, name: str, slot: int) -> int:
         return checks.count(name, slot, least=0, most=len(self._table) - 1)
 
-    def _entries(self, start: int, stop: int) -> np.ndarray:
-        """Whether each entry of a row holds any of these positions."""
-        entries = self._table.shape[1]
+    def _entries(self, row: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """Whether each of a row's leading entries holds any of these positions."""
         first = start // self.page_size
         count = ceil_div(stop, self.page_size) - first if start < stop else 0
-        return (np.arange(entries) - first) % entries < count
+        return (np.arange(len(row)) - first) % self._table.shape[1] < count
 
-    def _entries_read(self, length: int) -> np.ndarray:
+    def _entries_read(self, row: np.ndarray, length: int) -> np.ndarray:
         """Those that the next query sees. As in `layer.fork`, the last token counts even with a window of 1."""
-        return self._entries(0 if self.window is None else max(length - max(self.window - 1, 1), 0), length)
+        return self._entries(row, 0 if self.window is None else max(length - max(self.window - 1, 1), 0), length)
 
     def _assign(self, slot: int, row: np.ndarray, is_new: np.ndarray) -> None:
-        """Makes this the slot's row of the table, with a free page in each new entry."""
-        old = self._table[slot]
+        """Makes these the slot's leading entries of the table, with a free page in each new one."""
+        old = self._table[slot, : len(row)]
+        if slot in self._sources and (old != row)[self._sources[slot][: len(row)]].any():
+            raise ValueError(f"Row {slot} must keep its pages, as it is the source of a fork. {_FINISH_THE_FORK}")
         dropped, added = old[(old != row) & (old >= 0)], row[(old != row) & (row >= 0)]
         freed = dropped[self._users[dropped] == 1]
         needed, available = int(is_new.sum()), len(self._free) + len(freed)
@@ -146,4 +164,4 @@ class PageAllocator:
         self._free += freed.tolist()
         row[is_new] = [self._free.pop() for _ in range(needed)]
         self._users[row[is_new]] = 1
-        self._table[slot] = row
+        old[:] = row

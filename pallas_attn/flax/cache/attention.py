@@ -18,8 +18,9 @@ from pallas_attn.core.arrays import keep, keep_or_nan
 from pallas_attn.core.automatic import on_one_device
 from pallas_attn.core.backend import Backend
 from pallas_attn.decode import append as kernel
+from pallas_attn.decode.algebra import FLOAT8, as_stored
 from pallas_attn.decode.dispatch import with_derivatives_of
-from pallas_attn.flax.cache.isolation import nan_from_first, zero_non_finite
+from pallas_attn.flax.cache.isolation import PackedRows, nan_from_first, zero_non_finite
 from pallas_attn.flax.cache.key_rows import KeyRows, ordered
 from pallas_attn.flax.cache.new_tokens import NewTokens, append, nan_where_keys_are_lost
 from pallas_attn.flax.calls import Context, Projected
@@ -97,15 +98,16 @@ class CachedAttention:
             after = append(rows, (k, v), new)
             out = self._read_in_place(after, q, None, kv_lengths=after.length)
             return self._ordered(out.astype(q.dtype), after.cache)
-        out, cache = self._ordered(self._read_before_writing(q, k, v, new), rows.cache)
+        out, cache = self._ordered(self._read_documents(q, k, v, new), rows.cache)
         after = append(dataclasses.replace(rows, cache=cache), (k, v), new)
         return nan_where_keys_are_lost(out, after, new), after.cache
 
     def verify(self, projected: Projected) -> tuple[jax.Array, KeyCache, Projected]:
         """A draft's output, the unchanged cache, and the keys and values that `replay` will write."""
         new = NewTokens.of(self.rows, projected["value"], None)
-        q, k, v = self._qkv(projected, new)
-        (finite_k, finite_v), is_bad = zero_non_finite(self.as_operands(k, v), jnp.ones(k.shape[:2], bool))
+        drafting = dataclasses.replace(self, query_key=dataclasses.replace(self.query_key, is_draft=True))
+        q, k, v = drafting._qkv(projected, new)
+        (finite_k, finite_v), is_bad = zero_non_finite(self.as_cached(k, v), jnp.ones(k.shape[:2], bool))
         out = nan_from_first(is_bad, self._read_before_writing(q, finite_k, finite_v, new))
         return *self._ordered(out, self.rows.cache), {"key": k, "value": v}
 
@@ -122,6 +124,21 @@ class CachedAttention:
 
     def as_operands(self, *arrays: jax.Array) -> list[jax.Array]:
         return [array.astype(self.dtype) for array in arrays]
+
+    def as_cached(self, *arrays: jax.Array) -> list[jax.Array]:
+        """A call's own keys and values, rounded as the cache rounds them. So every kind of call reads the same."""
+        return self.as_operands(*(as_stored(array, self.rows.cache.keys.dtype) for array in arrays))
+
+    def _read_documents(self, q: jax.Array, k: jax.Array, v: jax.Array, new: NewTokens) -> jax.Array:
+        """A finite value may overflow a cache of float16 or FP8, and must not reach the row's later documents then."""
+        k, v = self.as_cached(k, v)
+        if new.layout.documents is None or self.rows.cache.keys.dtype not in (jnp.float16, FLOAT8):
+            return self._read_before_writing(q, k, v, new)
+        packed = PackedRows(new.documents, sequence_axis=None)
+        (k, v), is_bad = zero_non_finite((k, v), packed.is_earlier)
+        return packed.nan_from_first(
+            is_bad, jnp.zeros_like(packed.has_several), self._read_before_writing(q, k, v, new)
+        )
 
     def _with_token(self, projected: Projected) -> tuple[KeyRows[KeyCache], jax.Array]:
         context = self.context
@@ -171,7 +188,7 @@ class CachedAttention:
         are copied in front of the call's own keys. A call longer than half its window copies the whole window.
         """
         rows, dtype, time = self.rows, q.dtype, q.shape[1]
-        q, k, v = self.as_operands(q, k, v)
+        (q,) = self.as_operands(q)
         if rows.window is None:
             own = self.attend(q, k, v, segment_ids=new.layout.documents, return_lse=True)
             return self._merged_with_cached(own, q, new, None, new.cached).astype(dtype)

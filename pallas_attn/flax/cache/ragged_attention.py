@@ -70,7 +70,7 @@ class RaggedAttention:
             out = self.call.attend(*self.call.as_operands(q), *stored.arrays, page_table=stored.page_table, **options)
             return ordered(out.astype(q.dtype), after.cache, self.call.context.heads)
         q, k = self.call.query_key(projected, layout, self.call.context.positions)
-        q_operand, k_operand, v_operand = self.call.as_operands(q, k, projected["value"])
+        q_operand, k_operand, v_operand = *self.call.as_operands(q), *self.call.as_cached(k, projected["value"])
         out = self._read_window(q_operand, k_operand, v_operand, rows.window).astype(q.dtype)
         out, cache = ordered(out, rows.cache, self.call.context.heads)
         after = dataclasses.replace(rows, cache=cache).with_sequences((k, projected["value"]), self.sequences)
