@@ -27,7 +27,7 @@ from pallas_attn.core import sharding
 from pallas_attn.core.arrays import Tree, keep, keep_or_nan, resize, take_along_time
 from pallas_attn.core.autodiff import Layout, Passes, Residuals, by_pass, run_kernels
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.collectives import SequenceAxis, varying_like
 
 # Sequences without states share chunks if they are shorter than this on average. Apart, each would fill a whole chunk.
 _SHORTEST_APART = 128
@@ -215,7 +215,7 @@ def _run_packed(
     def run(inputs: Inputs, ids: jax.Array | None, options: Options) -> tuple[jax.Array, State]:
         if runs.ragged is None or options.max_segments is None or ids is None:
             return runs.run(inputs, ids, options)
-        sequences = sharding.varying_like(ragged.from_segment_ids(ids, options.max_segments), inputs)
+        sequences = varying_like(ragged.from_segment_ids(ids, options.max_segments), inputs)
         return runs.ragged(inputs, sequences, options)
 
     def over_time(

@@ -12,7 +12,8 @@ from jax import lax
 
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.arrays import Tree, chunked, keep, keep_or_nan, unchunked
-from pallas_attn.core.sharding import searchsorted, varying_like
+from pallas_attn.core.collectives import varying_like
+from pallas_attn.core.sharding import searchsorted
 
 State = TypeVar("State")
 Item = TypeVar("Item")

@@ -14,7 +14,7 @@ from pallas_attn.conv.algebra import Inputs, Options, state_or_zeros
 from pallas_attn.core import checks, dispatch, pools, sharding
 from pallas_attn.core.arrays import keep, keep_or_nan
 from pallas_attn.core.backend import Compiler
-from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.collectives import SequenceAxis, varying_like
 from pallas_attn.core.sequences import Sequences, are_sound, checked_cu_seqlens
 
 _AXES = {
@@ -216,7 +216,7 @@ def _ragged_conv1d(
         pool = shards.initial_state
         if pool is None and options.return_state:
             shape = len(shards.cu_seqlens) - 1, len(shards.weight) - 1, channels
-            pool = sharding.varying_like(jnp.zeros(shape, shards.x.dtype), shards)
+            pool = varying_like(jnp.zeros(shape, shards.x.dtype), shards)
         sequences = Sequences.of(shards.cu_seqlens, time, shards.slots, 0 if pool is None else len(pool))
         sequences = sequences._replace(has_initial_state=shards.has_initial_state)
         if len(shards.weight) == 1:  # with a single tap the states are empty

@@ -9,8 +9,8 @@ from jax import lax
 from pallas_attn.conv.algebra import Inputs, Options, state_or_zeros
 from pallas_attn.conv.ragged import in_slots
 from pallas_attn.core.arrays import keep
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.core.sequences import Sequences
-from pallas_attn.core.sharding import varying_like
 
 
 class _Carry(NamedTuple):

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from pallas_attn.core.arrays import Tree
 from pallas_attn.core.automatic import partitioned, summed
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import varying_like
 
 _NAME = "pallas_attn"
 # JAX caches traces by the identity of a policy, so layers that share this one object are traced and lowered once.

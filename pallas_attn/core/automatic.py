@@ -89,6 +89,7 @@ def _bind(
 
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
         leaves = jax.tree.leaves(split(jax.tree.unflatten(structure, shards)))
+        assert len(leaves) == len(places), "Which results there are must not depend on a shard's size"
         return [leaves[index] for index in new]
 
     jaxpr = jax.make_jaxpr(new_results)(*operands)

@@ -1,4 +1,4 @@
-"""The exchanges between devices that a split time axis needs, inside `shard_map`.
+"""The exchanges between devices that a split time axis needs, inside `shard_map`, and the types that they need there.
 
 Time may be split over several mesh axes. As in a `PartitionSpec`, the first of them is the major one, and a device's
 place in time is its `lax.axis_index` over the tuple.
@@ -14,6 +14,27 @@ from jax import lax
 from pallas_attn.core.arrays import Tree, keep
 
 SequenceAxis: TypeAlias = str | tuple[str, ...]
+
+
+def varying_axes(tree: object) -> frozenset[str]:
+    """The axes of a surrounding `shard_map` along which any leaf differs, as far as its `check_vma` tracks them."""
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
+
+
+def varying_like(tree: Tree, like: object) -> Tree:
+    """Marks each leaf as varying wherever `like` does. Loops' carries and kernels' results need that said."""
+    wanted = varying_axes(like)
+
+    def mark(leaf: jax.Array) -> jax.Array:
+        missing = wanted - varying_axes(leaf)
+        return lax.pcast(leaf, tuple(sorted(missing, key=str)), to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree) if wanted else tree
+
+
+def _varying_over(array: jax.Array, axis: SequenceAxis) -> jax.Array:
+    """JAX refuses some collectives over an axis along which it knows that the array does not vary."""
+    return varying_like(array, lax.axis_index(axis))
 
 
 def permuted(tree: Tree, axis: SequenceAxis, pairs: Iterable[tuple[int, int]]) -> Tree:
@@ -49,4 +70,9 @@ def from_owner(is_owner: jax.Array, tree: Tree, axis: SequenceAxis) -> Tree:
 
 def gathered(array: jax.Array, axis: SequenceAxis) -> jax.Array:
     """Each device's [batch, n] array, joined in order on the second axis, and typed as the same on all of them."""
-    return lax.all_gather(array, axis, axis=1, tiled=True, to="invarying")
+    return lax.all_gather(_varying_over(array, axis), axis, axis=1, tiled=True, to="invarying")
+
+
+def on_any_device(flags: jax.Array, axis: SequenceAxis) -> jax.Array:
+    """Whether any device has set any of its flags."""
+    return lax.psum(_varying_over(flags.sum(dtype=np.int32), axis), axis) > 0

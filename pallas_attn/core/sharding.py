@@ -19,7 +19,7 @@ from jax.tree_util import KeyPath, SequenceKey
 
 from pallas_attn.core.arrays import Tree, ceil_div
 from pallas_attn.core.backend import Backend, Compiler
-from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.collectives import SequenceAxis, varying_like
 from pallas_attn.core.gpu_only import gpu_only
 from pallas_attn.core.key_heads import WholeKeyHeads
 
@@ -36,22 +36,6 @@ _WITH_SLOTS = "with slots, split only heads, or give each device its own pool in
 _ADVICE = {"time": _ALONG_TIME, "queries": _ALONG_TIME, "keys": _ALONG_TIME, "rows": _WITH_SLOTS, "pool": _WITH_SLOTS}
 
 _FEW_EDGES = 512  # see `searchsorted`
-
-
-def varying_axes(tree: object) -> frozenset[str]:
-    """The axes of a surrounding `shard_map` along which any leaf differs, as far as its `check_vma` tracks them."""
-    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
-
-
-def varying_like(tree: Tree, like: object) -> Tree:
-    """Marks each leaf as varying wherever `like` does. Loops' carries and kernels' results need that said."""
-    wanted = varying_axes(like)
-
-    def mark(leaf: jax.Array) -> jax.Array:
-        missing = wanted - varying_axes(leaf)
-        return lax.pcast(leaf, tuple(sorted(missing, key=str)), to="varying") if missing else leaf
-
-    return jax.tree.map(mark, tree) if wanted else tree
 
 
 def reduced_as_varying(tree: Tree) -> Tree:

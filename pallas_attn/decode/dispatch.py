@@ -6,9 +6,9 @@ from typing import TypeVar
 import jax
 from jax import lax
 
-from pallas_attn.core import sharding
 from pallas_attn.core.arrays import Tree
 from pallas_attn.core.backend import Backend, Compiler
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.core.device import current_device
 from pallas_attn.gpu.triton import compilers
 
@@ -37,4 +37,4 @@ def with_derivatives_of(plain: Callable[[Tree], Results], kernel: Callable[[Tree
             return kernel(arrays)
 
     run.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return run(sharding.varying_like(arrays, arrays))
+    return run(varying_like(arrays, arrays))

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.core import sharding
 from pallas_attn.core.arrays import ceil_div, power_of_two, shape_of
 from pallas_attn.core.autodiff import once_differentiable, splittable
 from pallas_attn.core.automatic import summed
 from pallas_attn.core.backend import Backend
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.gpu.refs import Ref, block
 from pallas_attn.gpu.triton.idioms import inside, load, load_rows, store
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
@@ -108,4 +108,4 @@ _norm.defvjp(
 
 def run(inputs: Inputs, options: Options) -> jax.Array:
     """y in x's dtype, by plain JAX, with the kernel as its gradient. The scale is float32."""
-    return _norm(sharding.varying_like(inputs, inputs), options)
+    return _norm(varying_like(inputs, inputs), options)

@@ -49,8 +49,8 @@ from pallas_attn.chunked.ut_transform import (
     unit_rows,
 )
 from pallas_attn.core.arrays import indices, keep
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.core.matmul import Matmul
-from pallas_attn.core.sharding import varying_like
 
 
 class Inputs(NamedTuple):

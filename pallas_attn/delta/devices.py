@@ -10,8 +10,7 @@ from pallas_attn.chunked import devices
 from pallas_attn.chunked.packing import resets
 from pallas_attn.chunked.recurrence import Run
 from pallas_attn.core.arrays import keep
-from pallas_attn.core.collectives import SequenceAxis
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import SequenceAxis, varying_like
 from pallas_attn.delta.algebra import Inputs, Options, state_or_zeros
 
 

@@ -70,8 +70,9 @@ def _largest_norm(x: jax.Array | None, real: jax.Array | None, key_heads: int) -
     if x is None:
         return jnp.float32(0)
     norms = jnp.sqrt(jnp.square(x.astype(jnp.float32)).sum(-1))
-    norms = chunked(keep(real, keep(jnp.isfinite(norms), norms)), x.shape[2] // key_heads, axis=2)
-    return norms.max((1, *range(3, norms.ndim)))
+    # Each head's own comes first, so that devices which share a key head exchange one number for it.
+    of_heads = keep(real, keep(jnp.isfinite(norms), norms)).max((1, *range(3, norms.ndim)))
+    return chunked(of_heads, x.shape[2] // key_heads, axis=1).max(2)
 
 
 def _times(factor: jax.Array, x: jax.Array, dtype: jnp.dtype) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_attn.core import checks, dispatch, sharding
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.delta_states import implementations
 from pallas_attn.delta_states.algebra import Inputs, Options, decays
 
@@ -87,7 +88,7 @@ def _gated_delta_states(
         if state is None:
             batch, _, heads, key_dim = shards.k.shape
             zeros = jnp.zeros((batch, heads, key_dim, shards.u.shape[3]), jnp.float32)
-            state = sharding.varying_like(zeros, shards.k)
+            state = varying_like(zeros, shards.k)
         decay_to_end, decay_chunk = decays(shards.g, options.chunk_size)
         outputs = chosen.run(Inputs(shards.k, shards.w, shards.u, decay_to_end, decay_chunk, state), options)
         return outputs.states, outputs.v_new, outputs.final_state

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from pallas_attn.core import checks
 from pallas_attn.core.arrays import ceil_div
 from pallas_attn.core.collectives import SequenceAxis
-from pallas_attn.core.sharding import MeshAxes
+from pallas_attn.core.sharding import MeshAxes, explicit_time_axis
 from pallas_attn.decode.algebra import FLOAT8, cycle_of
 from pallas_attn.flax import key_cache, rope
 from pallas_attn.flax.cache.attention import CachedAttention
@@ -309,7 +309,7 @@ class Attention(Layer[Any]):
         """
         self._check_positions(positions)
         arrays = CallArrays(x, segment_ids, positions, slots, cu_seqlens=cu_seqlens)
-        options = _checked_logit_options(x, mask, bias, key_range)
+        options = _checked_logit_options(x, self._out_kernel().shape[0], mask, bias, key_range)
         if options and cache is not None and (self.window is not None or segment_ids is not None):
             raise ValueError(
                 f"With a cache, {' and '.join(options)} cannot be given with a window or segment_ids, as these move a "
@@ -443,17 +443,17 @@ class Attention(Layer[Any]):
         return self._cached(cache, context, kept).replay(kept["key"], kept["value"], counts)
 
 
-def _checked_logit_options(x: object, mask: object, bias: object, key_range: object) -> dict[str, Any]:
-    """Those that are given, with all their axes, so that a mesh can split them. The op checks their sizes."""
+def _checked_logit_options(x: object, heads: int, mask: object, bias: object, key_range: object) -> dict[str, Any]:
+    """Those that are given, with all their axes. The op sees only a device's shards, so the sizes are checked here."""
     options: dict[str, Any] = {}
+    batch, time, _ = checks.shaped("x", x, batch=None, time=None, features=None).shape
     for name, value in ("mask", mask), ("bias", bias):
         if value is not None:
-            array = checks.as_array(name, value)
-            if array.ndim > 4:
-                raise ValueError(f"{name} must broadcast to [batch, heads, time, keys], got {list(array.shape)}")
-            options[name] = jnp.expand_dims(array, range(4 - array.ndim))
+            if explicit_time_axis(None, x):
+                raise ValueError(f"{name} cannot be given with split time; use key_range, segment_ids or a window")
+            *_, keys = 1, *checks.as_array(name, value).shape
+            options[name] = checks.broadcasting(name, value, batch=batch, heads=heads, time=time, keys=keys)
     if key_range is not None:
-        batch, time, _ = checks.shaped("x", x, batch=None, time=None, features=None).shape
         if not isinstance(key_range, tuple | list) or len(key_range) != 2:
             raise TypeError(f"key_range must be a pair of arrays, (start, stop), got {type(key_range).__name__}")
         options["key_range"] = tuple(checks.integer("key_range", end, batch=batch, time=time) for end in key_range)

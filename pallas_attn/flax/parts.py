@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from pallas_attn.core import checks, sharding
 from pallas_attn.core.backend import Backend
+from pallas_attn.core.collectives import varying_axes
 from pallas_attn.core.sharding import MeshAxes
 from pallas_attn.decode import projections
 from pallas_attn.decode.dispatch import with_derivatives_of
@@ -144,8 +145,8 @@ def _products(x: jax.Array, modules: Mapping[str, Module], backend: Backend | No
         matrices = {name: module.matrix for name, module in modules.items() if type(module) is Projection}
         # Inside `shard_map`, all results of one launch count as varying over the same mesh axes. The keys of
         # replicated key heads must not vary as q does, so they get a launch of their own.
-        for varying in dict.fromkeys(map(sharding.varying_axes, matrices.values())):
-            alike = {name: matrix for name, matrix in matrices.items() if sharding.varying_axes(matrix) == varying}
+        for varying in dict.fromkeys(map(varying_axes, matrices.values())):
+            alike = {name: matrix for name, matrix in matrices.items() if varying_axes(matrix) == varying}
             products |= _on_kernel(x, alike, backend)
     for name, module in modules.items():
         if name not in products:

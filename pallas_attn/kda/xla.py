@@ -11,8 +11,8 @@ from pallas_attn.chunked.packing import CHUNK, Documents, over_documents, starts
 from pallas_attn.chunked.recurrence import CommonOptions
 from pallas_attn.chunked.scans import scan_chunks
 from pallas_attn.core.arrays import chunked, keep, power_of_two, unchunked
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.core.matmul import Matmul, float32_matmul
-from pallas_attn.core.sharding import varying_like
 from pallas_attn.kda import algebra
 from pallas_attn.kda.algebra import Inputs, Solved, Tokens
 from pallas_attn.kda.levels import decays_of, finite_gates, level_count

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core.arrays import keep, keep_or_nan
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.core.sequences import are_sound
-from pallas_attn.core.sharding import varying_like
 from pallas_attn.latent.algebra import Inputs, Layout, Options
 from pallas_attn.softmax import paging
 from pallas_attn.softmax.mask import is_valid_length

@@ -32,8 +32,8 @@ from jaxtyping import Array, Float
 
 from pallas_attn.chunked.recurrence import CommonOptions
 from pallas_attn.core.arrays import keep
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.core.matmul import Matmul
-from pallas_attn.core.sharding import varying_like
 
 DECODING = 16  # up to this many tokens, a call's time is that of reading and writing the state
 

@@ -174,7 +174,13 @@ class _Problem:
 
 
 def _forward(
-    kernel: ScanKernel, inputs: Inputs, layout: Layout, options: Options, *, is_differentiated: bool = True
+    kernel: ScanKernel,
+    inputs: Inputs,
+    layout: Layout,
+    options: Options,
+    *,
+    is_differentiated: bool = True,
+    saves_states: bool = False,
 ) -> tuple[Outputs, _Residuals]:
     problem = _Problem(kernel, inputs, layout, options, _Residuals())
     scan = problem.scan("linear_out", on_transposed_state=False)
@@ -188,7 +194,7 @@ def _forward(
         scan = dataclasses.replace(scan, precise=True)
         wanted = wanted._replace(out_lo=wanted.out if inputs.v.dtype.itemsize == 2 else None)
     state, k_sum = problem.state_shapes(inputs.v.shape[2])
-    if is_differentiated and inputs.g is not None and kernel.takes_chunk_states(inputs, options):
+    if saves_states:
         stored = problem.chunk_state_shapes(scan, inputs.v.shape[2], k_sum.shape[3] if options.normalize else None)
         wanted = wanted._replace(chunk_states=stored)
     if options.return_state:
@@ -347,8 +353,10 @@ def _backward(
 
 
 def _run_chunks(kernel: ScanKernel, inputs: Inputs, layout: Layout, options: Options) -> Outputs:
+    # This shapes the residuals, so the whole arrays decide it. A device's shard may have fewer heads in a group.
+    saves_states = inputs.g is not None and kernel.takes_chunk_states(inputs, options)
     passes = Passes(
-        forward=functools.partial(_forward, kernel),
+        forward=functools.partial(_forward, kernel, saves_states=saves_states),
         backward=functools.partial(_backward, kernel),
         infer=functools.partial(_infer, kernel),
         axes=PassAxes(),

@@ -14,7 +14,7 @@ from pallas_attn.core import checks, dispatch, sharding
 from pallas_attn.core.arrays import ceil_div, keep, keep_or_nan
 from pallas_attn.core.autodiff import by_pass
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.collectives import SequenceAxis
+from pallas_attn.core.collectives import SequenceAxis, varying_like
 from pallas_attn.core.dispatch import EachPass
 from pallas_attn.core.sequences import checked_cu_seqlens
 from pallas_attn.softmax import implementations, paging, ring_attention
@@ -261,7 +261,7 @@ def _attend_on_shards(implementation: Attention, options: Options, inputs: Input
         if options.sequence_axis is None:
             outputs = implementation.run(inputs, layout, options)
         else:
-            inputs, layout = sharding.varying_like(arrays, lax.axis_index(options.sequence_axis))
+            inputs, layout = varying_like(arrays, lax.axis_index(options.sequence_axis))
             outputs = ring_attention.run(implementation, options, inputs, layout)
         if outputs.lse is None:
             return outputs

@@ -12,7 +12,7 @@ from jax import lax
 from pallas_attn.core.arrays import Tree, keep, reciprocal
 from pallas_attn.core.autodiff import PassAxes, Passes, run_kernels, splittable
 from pallas_attn.core.automatic import summed
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.softmax import decoding, pivot
 from pallas_attn.softmax.algebra import Inputs, Logits, Options, Outputs, SoftmaxState, in_float32, with_remainder
 from pallas_attn.softmax.mask import Geometry, KeyRange, Layout, Mask, SegmentIds

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core.arrays import keep, keep_or_nan
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.softmax import paging
 from pallas_attn.softmax.algebra import Inputs, Logits, Options, Outputs
 from pallas_attn.softmax.mask import Layout, Mask, VisibleRange

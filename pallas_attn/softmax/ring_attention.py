@@ -19,8 +19,7 @@ from jax import lax
 from pallas_attn.core.arrays import Tree, in_any_example, keep
 from pallas_attn.core.autodiff import named, once_differentiable
 from pallas_attn.core.automatic import partitioned
-from pallas_attn.core.collectives import SequenceAxis, rotated
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import SequenceAxis, rotated, varying_like
 from pallas_attn.gpu.refs import Index
 from pallas_attn.softmax import passes, pivot
 from pallas_attn.softmax.algebra import LOWEST, Inputs, Options, Outputs, SoftmaxState, delta_of, in_float32

@@ -23,7 +23,7 @@ from jax.interpreters import ad, batching, mlir
 
 from pallas_attn.core.arrays import ceil_div
 from pallas_attn.core.automatic import partitioned, summed
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.softmax.mask import KeyTileRange
 
 Arguments = TypeVar("Arguments")

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 import pallas_attn as pa
 from tests.flax.layers import layer_of, nnx, tokens
-from tests.support.running import Draw
+from tests.sharding.problems import mesh_of
+from tests.support.running import ON_GPU, Draw
 
 pytestmark = pytest.mark.flax
 PLACE = np.arange(12, dtype=np.int32)
@@ -33,6 +35,22 @@ def test_each_can_stand_for_a_window_with_and_without_a_cache(window):
         y, cache = layer(x[:, queries], cache=cache, **own)
         outputs.append(y)
     pa.testing.assert_close(np.concatenate(outputs, 1), want)
+
+
+@pytest.mark.skipif(ON_GPU, reason="runs on several CPU devices")
+@pytest.mark.parametrize(
+    ("spec", "shape", "message"),
+    [
+        (PartitionSpec(), (2, 12, 12), r"mask must broadcast to \[batch=2, heads=4, time=12, keys=12\]"),
+        (PartitionSpec(None, "model"), (12, 12), "mask cannot be given with split time"),
+    ],
+)
+def test_a_bad_mask_is_refused_by_its_whole_shape_on_a_mesh(spec, shape, message):
+    layer = layer_of("softmax")
+    with jax.set_mesh(mesh_of(model=2)), pytest.raises(ValueError, match=message):
+        jax.device_put(layer, layer.partition_specs("model"))(
+            jax.device_put(tokens(2, 12), spec), mask=np.ones(shape, bool)
+        )
 
 
 def test_the_sown_logit_is_each_heads_largest():

@@ -1,6 +1,7 @@
 """Linear attention's options, on each implementation, against the token scan."""
 
 import dataclasses
+from unittest import mock
 
 import chex
 import jax
@@ -157,6 +158,20 @@ def test_two_heads_in_a_block_and_their_groups_gradients(monkeypatch):
     for name in "qkv":
         inputs[name][ids == 0] = np.nan
     assert_matches("mosaic", attention, inputs, segment_ids=ids, return_state=True)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("heads", [1, 2])
+def test_the_groups_gradients_on_a_shard_of_few_heads(monkeypatch, heads):
+    """On an automatic mesh, the whole group's size chooses that kernel."""
+    from pallas_attn.linear.mosaic import group_gradients
+
+    monkeypatch.setattr(group_gradients, "_FEWEST_HEADS", 1)
+    launch = mock.Mock(wraps=group_gradients.launch_gradients)
+    monkeypatch.setattr(group_gradients, "launch_gradients", launch)
+    inputs = with_shared_keys(problem(75, key_heads=heads, heads=heads, gated=True), 1)
+    assert_matches("mosaic", attention, inputs)
+    assert launch.called
 
 
 @over("xla", "triton", "mosaic on a GPU")

@@ -257,6 +257,26 @@ def test_each_of_eight_gpus_runs_its_own_shard(name, gpu, implementation, device
     assert tokens | {f"{rows},2048,1,64"} == {f"{rows},2048,{heads},64", f"{rows},2048,1,64"}  # one key head
 
 
+@pytest.mark.compiles
+@pytest.mark.eight_gpus
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("op", "dtype", "heads", "key_heads"), [("mamba", "bfloat16", 4, 1), ("delta", "float16", 12, 3)]
+)
+def test_a_shard_may_hold_a_small_part_of_a_group(op, dtype, heads, key_heads):
+    mesh = mesh_of(AxisType.Auto, absent_devices(90, 4), data=1, model=4)
+
+    def call(inputs):
+        k, v, g = inputs
+        return pa.linear_attention(k, k, v, g=g) if op == "mamba" else pa.gated_delta_rule(k, k, v, beta=g, g=g)
+
+    arrays = ((key_heads, 64), dtype, ROWS), ((heads, 64), dtype, HEADS), ((heads,), "float32", HEADS)
+    inputs = [jax.ShapeDtypeStruct((1, 200, *x), kind, sharding=NamedSharding(mesh, spec)) for x, kind, spec in arrays]
+    text = jax.jit(with_gradients(call)).lower(inputs).compile({"xla_gpu_autotune_level": 0}).as_text()
+    assert "mosaic_gpu" in text
+    assert not re.search(r"200.* all-gather(-start)?\(", text)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "implementation"), [("delta", "triton"), ("softmax", "cudnn")])
 def test_runs_on_an_automatic_mesh_of_one_gpu(name, implementation):

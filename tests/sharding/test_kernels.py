@@ -69,6 +69,17 @@ def test_explicit_heads_inside_a_shard_map_over_the_batch_compile(implementation
     assert not collectives_in(lowered.compile({"xla_gpu_autotune_level": 0}).as_text())
 
 
+@pytest.mark.compiles
+@pytest.mark.eight_gpus
+@needs_mosaic
+def test_the_delta_rule_splits_time_beside_an_axis_that_splits_nothing():
+    mesh = mesh_of(devices=absent_devices(90, 4), spare=2, time=2)
+    op, inputs, axes, _ = problem_of("delta", "bfloat16", 64)
+    inputs = placed(mesh, specs({key: axes[key] for key in inputs}, t="time"), inputs)
+    lowered = jax.jit(with_gradients(lambda inputs: op(**inputs))).lower(inputs)
+    assert kernels_in(lowered)["mosaic"]
+
+
 def causal_over_time(mesh, time, implementation, length):
     inputs = softmax_problem(length, key_heads=2, heads=4, key_dim=64, value_dim=64, dtype="bfloat16")
     along = specs("bt", t=time)

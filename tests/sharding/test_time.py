@@ -61,6 +61,12 @@ def test_the_delta_rule_on_kernels_with_no_state_given():
     assert_equals_unsplit(problem, 4, implementation="triton")
 
 
+@pytest.mark.newest_jax
+@pytest.mark.parametrize("name", ["delta", "linear"])
+def test_recurrences_with_no_ids(name):
+    assert_equals_unsplit(problem_of(name), 2)
+
+
 def test_documents_past_max_segments_give_nan():
     problem = problem_of("linear", documents=2)
     got = jax.jit(split(problem, time_mesh(4), IDS))(**problem.inputs)

@@ -44,6 +44,7 @@ from pallas_attn.chunked.mosaic.chain import Maps, chain
 from pallas_attn.chunked.mosaic.pipeline import Job, Shape, load_state, store_state
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.core.backend import Backend
+from pallas_attn.core.collectives import on_any_device
 from pallas_attn.delta.mosaic.scan import Advance, Plan, Results, Scan, Stage, Step, launch_scan, states
 from pallas_attn.delta.mosaic.solve import Scale
 from pallas_attn.gpu.mosaic import idioms
@@ -234,9 +235,9 @@ class Parts(NamedTuple):
 
         # `without_tails` holds collectives, which every device of the mesh must join.
         axes = dict.fromkeys([*jax.sharding.get_abstract_mesh().manual_axes, *jax.tree.leaves(self.link.axis)])
-        failures = lax.psum(failed.sum(), tuple(axes))
+        has_failed = on_any_device(failed, tuple(axes))
         # This loop runs once or not at all. With `lax.cond`, XLA would copy the results in the branch that keeps them.
-        _, scanned = lax.while_loop(lambda carry: carry[0] > 0, without_tails, (failures, (results, state)))
+        _, scanned = lax.while_loop(lambda carry: carry[0], without_tails, (has_failed, (results, state)))
         return scanned
 
     def _tail(self, job: Job, log_decay_chunk: Ref, dtype: DTypeLike) -> _Tail:

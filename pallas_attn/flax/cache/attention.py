@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_attn.core.arrays import keep, keep_or_nan
@@ -127,7 +128,9 @@ class CachedAttention:
 
     def as_cached(self, *arrays: jax.Array) -> list[jax.Array]:
         """A call's own keys and values, rounded as the cache rounds them. So every kind of call reads the same."""
-        return self.as_operands(*(as_stored(array, self.rows.cache.keys.dtype) for array in arrays))
+        stored = [as_stored(array, self.rows.cache.keys.dtype) for array in arrays]
+        # On a GPU, XLA would drop a cast to FP8 and back.
+        return self.as_operands(*(lax.optimization_barrier(x) if x.dtype == FLOAT8 else x for x in stored))
 
     def _read_documents(self, q: jax.Array, k: jax.Array, v: jax.Array, new: NewTokens) -> jax.Array:
         """A finite value may overflow a cache of float16 or FP8, and must not reach the row's later documents then."""

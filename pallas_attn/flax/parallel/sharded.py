@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from pallas_attn.core import sharding
 from pallas_attn.core.arrays import Tree
+from pallas_attn.core.collectives import varying_axes
 from pallas_attn.core.sharding import MeshAxes
 from pallas_attn.flax import calls
 from pallas_attn.flax.calls import Cache, CallArrays
@@ -171,7 +172,7 @@ class ShardedLayer(Part, Generic[Cache]):
         kernel = self._out_kernel()
         if len(kernel) == self.num_heads:
             return ()
-        axes = tuple(sorted(sharding.varying_axes(kernel) - sharding.varying_axes(x), key=str))
+        axes = tuple(sorted(varying_axes(kernel) - varying_axes(x), key=str))
         sizes = [lax.axis_size(axis) for axis in axes]
         if len(kernel) * math.prod(sizes) != self.num_heads:
             raise ValueError(

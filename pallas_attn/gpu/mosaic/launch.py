@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from pallas_attn.core.arrays import round_up
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.sharding import varying_like
+from pallas_attn.core.collectives import varying_like
 from pallas_attn.gpu.alignment import in_own_buffers
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.tma import CLUSTER, Views

@@ -10,7 +10,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.sharding import varying_axes
+from pallas_attn.core.collectives import varying_axes
 from pallas_attn.gpu.triton import compilers, jax_triton, keep_nan
 
 # JAX warns at lowering, long after our call has returned. Users cannot act on it: when that back end is
