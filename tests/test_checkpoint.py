@@ -143,7 +143,7 @@ def test_cudnn(monkeypatch):
         monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda *_: True)
 
     def layer(x):
-        return jnp.sin(cudnn._attend(2 * x, 3 * x, 4 * x, band=Band(None, 0), scale=0.125))
+        return jnp.sin(cudnn._attend(2 * x, 3 * x, 4 * x, band=Band(None, 0), scale=0.125, name="op"))
 
     x = PROBLEMS["softmax"].arrays["q"]
     assert_no_kernel_runs_again(layer, x, names=("dot_product_attention",))

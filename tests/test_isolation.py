@@ -139,6 +139,21 @@ def test_a_sound_call_makes_no_nan():
         assert np.isfinite(op(**inputs)).all()
 
 
+@cases(("delta", "triton"), ("gla", "triton"), ("delta", "mosaic"))
+def test_the_unused_chunks_of_a_ragged_batch_do_not_stop_debug_nans(name, implementation):
+    op = on(implementation, OPS[name], cu_seqlens=[0, 5, 20], return_state=True)
+    with jax.debug_nans(True):
+        gradients = jax.grad(lambda inputs: op(**inputs)[0].astype("float32").sum())(problem(name, time=20))
+    assert np.isfinite(np.float32(gradients["q"])).all()
+
+
+def test_linear_attentions_kernels_lower_in_x64_mode():
+    op = on("triton", pa.linear_attention, return_state=True)
+    with jax.enable_x64(True):
+        lowered = gradient_function(op).lower(problem("linear", time=20), None)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(lowered.out_info)} == {"bfloat16", "float32"}
+
+
 @pytest.mark.parametrize(("name", "implementation"), [("delta", "triton"), ("kda", "xla"), ("gla", "xla")])
 def test_x64_mode_changes_no_dtype(name, implementation):
     def results():

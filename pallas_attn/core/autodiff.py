@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_attn.core.arrays import Tree
+from pallas_attn.core.arrays import Tree, keep
 from pallas_attn.core.automatic import partitioned, summed
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.collectives import varying_like
@@ -30,6 +32,10 @@ Outputs = TypeVar("Outputs")
 Residuals = TypeVar("Residuals")
 # Residuals with four axes, and the others. Each list has None in the places of the other's.
 _ByRank: TypeAlias = tuple[list[jax.Array | None], list[jax.Array | None]]
+
+# Stands for an input that the call has, but whose values the backward pass does not read. It is an empty pytree, as an
+# empty array among the residuals of a `shard_map` can crash the XLA of jax 0.11.2.
+NOT_SAVED: Any = ()
 
 
 class PassAxes(NamedTuple):
@@ -102,8 +108,10 @@ class _Distinct:
         return self.structure.unflatten([self.arrays[place] for place in self.places])
 
 
-def named(op: str, tree: Tree, but: object = ()) -> Tree:
+def named(op: str | None, tree: Tree, but: object = ()) -> Tree:
     """Names the arrays, except those in `but`, for a checkpoint policy: both "pallas_attn" and "pallas_attn.<op>"."""
+    if op is None:
+        return tree
     skipped = {id(leaf) for leaf in jax.tree.leaves(but)}
 
     def with_names(x: jax.Array) -> jax.Array:
@@ -112,7 +120,7 @@ def named(op: str, tree: Tree, but: object = ()) -> Tree:
     return jax.tree.map(with_names, _Distinct.of(tree)).tree()
 
 
-def with_named_residuals(op: str, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+def with_named_residuals(op: str | None, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     """`function(*arrays)`, for another library's kernels, whose own `custom_vjp` names nothing.
 
     XLA may split them as it does ours. The arrays, the output and the residuals with four axes must be
@@ -154,6 +162,26 @@ def by_pass(infer: Callable[[Inputs], Outputs], train: Callable[[Inputs], Output
     return run(inputs)
 
 
+def _without_stale_nans(residual: jax.Array) -> jax.Array:
+    """A ragged batch's residuals have room for chunks that no kernel writes. A true NaN still shows in the outputs."""
+    return keep(~jnp.isnan(residual), residual) if jnp.issubdtype(residual.dtype, jnp.floating) else residual
+
+
+@jax.custom_batching.custom_vmap
+def mapped_together(results: Tree) -> Tree:
+    """The identity, but `vmap` maps all of these results of a `custom_vjp` if it maps any.
+
+    JAX would count the cotangent of a result that is shared among the mapped calls once for each call.
+    """
+    return results
+
+
+@mapped_together.def_vmap
+def _broadcast_shared(size: int, is_mapped: list[Any], results: Tree) -> tuple[Tree, Tree]:
+    results = jax.tree.map(lambda mapped, x: x if mapped else lax.broadcast(x, [size]), is_mapped[0], results)
+    return mapped_together(results), jax.tree.map(lambda _: True, results)
+
+
 def run_kernels(
     passes: Passes[Inputs, Layout, Options, Outputs, Residuals], inputs: Inputs, layout: Layout, options: Options
 ) -> Outputs:
@@ -168,13 +196,17 @@ def run_kernels(
     @jax.custom_vjp
     def run(inputs: Inputs, layout: Layout) -> Outputs:
         if passes.infer is not None:
-            return once_differentiable(splittable(passes.infer, of_call, axes.outputs), options)(inputs, layout)
-        outputs, _ = forward(inputs, layout).tree()
-        return outputs
+            outputs = once_differentiable(splittable(passes.infer, of_call, axes.outputs), options)(inputs, layout)
+        else:
+            outputs, _ = forward(inputs, layout).tree()
+        return mapped_together(outputs)
 
     def run_forward(inputs: Inputs, layout: Layout) -> tuple[Outputs, tuple[Inputs, Layout, Residuals]]:
-        outputs, residuals = named(options.backend.op, forward(inputs, layout).tree())
-        return outputs, (passes.needed_inputs(inputs), layout, residuals)
+        outputs, residuals = forward(inputs, layout).tree()
+        if options.backend.debugs_nans:
+            residuals = jax.tree.map(_without_stale_nans, residuals)
+        outputs, residuals = named(options.backend.residual_name, (outputs, residuals))
+        return mapped_together(outputs), (passes.needed_inputs(inputs), layout, residuals)
 
     def run_backward(saved: tuple[Inputs, Layout, Residuals], cotangents: Outputs) -> tuple[Inputs, None]:
         return backward(*saved, cotangents), None

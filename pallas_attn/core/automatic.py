@@ -70,6 +70,7 @@ def _bind(
     if not sharding.may_be_split_by_xla(arrays):
         return whole(arrays)
     operands, structure = jax.tree.flatten(arrays)
+    has_x64 = jax.enable_x64.value
     # A result may be an operand, or equal another result. It then stays that same array, so that it is saved once.
     places: list[int] = []
     new: list[int] = []
@@ -88,7 +89,8 @@ def _bind(
         return [leaves[index] for index in new]
 
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
-        leaves = jax.tree.leaves(split(jax.tree.unflatten(structure, shards)))
+        with jax.enable_x64(has_x64):  # XLA calls this back outside the context of the first trace.
+            leaves = jax.tree.leaves(split(jax.tree.unflatten(structure, shards)))
         assert len(leaves) == len(places), "Which results there are must not depend on a shard's size"
         return [leaves[index] for index in new]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 
+import jax
 from jax import lax
 
 from pallas_attn.core.device import Device
@@ -38,3 +39,10 @@ class Backend:
     precision: lax.Precision
     op: str = "pallas_attn"  # the public function, which also names its residuals for `jax.checkpoint`
     is_default: bool = False  # whether the caller left the choice to the op
+    names_residuals: bool = True  # whether a checkpoint policy may save them
+    # `jax.debug_nans` is not part of the key under which JAX keeps a trace, and this record is.
+    debugs_nans: bool = dataclasses.field(default_factory=lambda: bool(jax.debug_nans.value))
+
+    @property
+    def residual_name(self) -> str | None:
+        return self.op if self.names_residuals else None

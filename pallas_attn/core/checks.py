@@ -6,7 +6,9 @@ import numbers
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from pallas_attn.core.automatic import on_one_device
 from pallas_attn.core.collectives import SequenceAxis
 
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -81,6 +83,9 @@ def integer(name: str, value: object, **axes: int | None) -> jax.Array:
 def ids(name: str, value: object, **axes: int | None) -> jax.Array:
     """Segment ids, as int32. The upper half of a 64-bit id is hashed into the lower, and only 0 gives 0."""
     array = _integers(name, value, axes)
+    if not is_traced(value) and is_traced(jnp.copy(array)):
+        # These ids are constants of a program. Before XLA splits one, it would fold their scans, in quadratic time.
+        array = on_one_device(jnp.copy, lax.optimization_barrier, array)
     lower = array.astype(jnp.int32)
     if array.itemsize < 8:
         return lower

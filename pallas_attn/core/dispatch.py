@@ -14,6 +14,7 @@ from jax import lax
 from pallas_attn.core.backend import Backend, Compiler
 from pallas_attn.core.device import committed_device, current_device
 from pallas_attn.core.refusals import Refusal, Unsupported
+from pallas_attn.core.sharding import is_in_nested_shard_map
 
 Call = TypeVar("Call")  # what an op tells its implementations, so that they can decline
 Interface = TypeVar("Interface")  # the op's `Protocol`
@@ -133,11 +134,10 @@ def _search(
     rows = candidates(op, table, request)
     device = current_device(arrays)
     precision = as_precision(request.precision)
+    is_default, names_residuals = request.implementation is None, not is_in_nested_shard_map(arrays)
     declined: dict[str, Refusal] = {}
     for row in rows:
-        backend = Backend(
-            row.name, row.compiler, device, request.interpret, precision, op, request.implementation is None
-        )
+        backend = Backend(row.name, row.compiler, device, request.interpret, precision, op, is_default, names_residuals)
         refusal = _of_symbolic_shapes(row.compiler, arrays) or row.declines(call, backend)
         if refusal is None:
             return _Search(declined, (row.load, backend))

@@ -6,6 +6,7 @@ that may have size 1, and then broadcasts.
 This file handles explicit mesh axes, whose splits are known while a call is traced. `automatic.py` handles the others.
 """
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from jax.tree_util import KeyPath, SequenceKey
 
 from pallas_attn.core.arrays import Tree, ceil_div
 from pallas_attn.core.backend import Backend, Compiler
-from pallas_attn.core.collectives import SequenceAxis, varying_like
+from pallas_attn.core.collectives import SequenceAxis, varying_axes, varying_like
 from pallas_attn.core.gpu_only import gpu_only
 from pallas_attn.core.key_heads import WholeKeyHeads
 
@@ -36,6 +37,7 @@ _WITH_SLOTS = "with slots, split only heads, or give each device its own pool in
 _ADVICE = {"time": _ALONG_TIME, "queries": _ALONG_TIME, "keys": _ALONG_TIME, "rows": _WITH_SLOTS, "pool": _WITH_SLOTS}
 
 _FEW_EDGES = 512  # see `searchsorted`
+_is_nested = contextvars.ContextVar("is_nested", default=False)  # while `over_shards` runs inside another `shard_map`
 
 
 def reduced_as_varying(tree: Tree) -> Tree:
@@ -67,6 +69,12 @@ def searchsorted(edges: jax.Array, values: jax.Array, side: str = "left") -> jax
 
 def is_explicit(arrays: object) -> bool:
     return bool(mesh_of(arrays).explicit_axes)
+
+
+def is_in_nested_shard_map(arrays: object) -> bool:
+    """Whether `over_shards` runs a call on these arrays inside another `shard_map`, where it can keep no residuals."""
+    mesh = mesh_of(arrays)
+    return _is_nested.get() or bool(mesh.manual_axes and mesh.explicit_axes)
 
 
 def may_be_split_by_xla(arrays: object) -> bool:
@@ -182,6 +190,8 @@ def over_shards(
     """
     mesh = mesh_of(arrays)
     _check_order_of_axes(mesh)
+    # Pallas's interpreters cannot track how arrays vary, and nor can a `shard_map` inside one that does not.
+    check_vma = not interpret and (not mesh.manual_axes or bool(varying_axes(lax.axis_index(mesh.manual_axes))))
 
     def checked_spec(path: KeyPath, array: jax.Array, names: str) -> PartitionSpec:
         spec = spec_of(names, splits, array.shape)
@@ -192,16 +202,20 @@ def over_shards(
                     f"{name_of(path)} has {size} {axis}, which cannot be split over the {devices} devices of the mesh "
                     f"axes {over}; split over fewer devices"
                 )
-        # A `reduced` array keeps its gradient unsummed over the axes that split the work. Pallas's interpreters
-        # cannot track that, so there the gradient is summed, which is also right.
+        # A `reduced` array keeps its gradient unsummed over the axes that split the work. That needs
+        # `check_vma`, so without it the gradient is summed, which is also right.
         splitting = {mesh_axis for over in splits.values() for mesh_axis in mesh_axes(over)}
         unused = splitting.difference(*map(mesh_axes, spec))
-        return spec if interpret else spec.update(reduced=jax.typeof(array).sharding.spec.reduced & unused)
+        return spec.update(reduced=jax.typeof(array).sharding.spec.reduced & unused) if check_vma else spec
 
     def on_shards(shards: Tree) -> Result:
         if taken := jax.sharding.get_abstract_mesh().explicit_axes:
             raise ValueError(f"jax.vmap maps an axis that is split over {taken}; put the vmap inside jax.shard_map")
-        return function(reduced_as_varying(shards))
+        before = _is_nested.set(bool(mesh.manual_axes))
+        try:
+            return function(reduced_as_varying(shards))
+        finally:
+            _is_nested.reset(before)
 
     specs = jax.tree.map_with_path(checked_spec, arrays, axes)
     # Inside another `shard_map`, JAX gives this one's residuals specs that do not lower. So there it keeps none.
@@ -211,7 +225,7 @@ def over_shards(
         in_specs=(specs,),
         out_specs=jax.tree.map(lambda names: spec_of(names, splits), result_axes),
         axis_names=set(mesh.explicit_axes) if mesh.auto_axes else set(),  # none is all that a `vmap` has left
-        check_vma=not interpret,  # Pallas's interpreters cannot track it
+        check_vma=check_vma,
     )
     return local(jax.tree.map(lambda x, spec: jax.sharding.reshard(x, NamedSharding(mesh, spec)), arrays, specs))
 

@@ -56,7 +56,9 @@ def _with_first_gates_applied(
         real &= lax.axis_index(axis) == 0
     edges = layout.bounds[:, :-1] if isinstance(layout, RaggedBatch) else jnp.tile(jnp.int32([0, time]), (batch, 1))
     token = jnp.arange(time, dtype=jnp.int32)
-    next_real = lax.cummin(jnp.where(real, token[None], time), axis=1, reverse=True)
+    next_real = jnp.where(real, token[None], time)
+    if layout is not None:  # Otherwise this changes nothing, and on a mesh XLA would take quadratic time to fold it.
+        next_real = lax.cummin(next_real, axis=1, reverse=True)
     places = take_along_time(next_real, edges[:, :-1])
     has_token = (edges[:, :-1] <= places) & (places < edges[:, 1:])
     decay = jnp.exp(keep(has_token, take_along_time(inputs.g, places)))

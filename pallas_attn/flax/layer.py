@@ -266,7 +266,7 @@ class Layer(ShardedLayer[Cache], Convertible, dispatch.RunsOps):
             return cache
         pool = len(cache.last_id)
         checked_sources = cache_rows.checked_rows("sources", sources, pool, forks=None)
-        checks.integer("targets", targets, forks=len(checked_sources))
+        checks.integer("targets", targets, forks=checked_sources.shape[0])
         if isinstance(sources, np.ndarray) and isinstance(targets, np.ndarray):
             targets = np.where(sources < 0, sources, targets)  # A skipped pair's target may be anything.
         arrays = CallArrays(slots=pools.checked_slots("targets", targets, None, pool), sources=checked_sources)

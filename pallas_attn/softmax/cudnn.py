@@ -12,11 +12,12 @@ from pallas_attn.softmax.mask import Band, Layout
 
 
 def run(inputs: Inputs, layout: Layout, options: Options) -> Outputs:
-    return Outputs(_attend(inputs.q, inputs.k, inputs.v, band=options.band, scale=options.logits.scale), lse=None)
+    name, scale = options.backend.residual_name, options.logits.scale
+    return Outputs(_attend(inputs.q, inputs.k, inputs.v, band=options.band, scale=scale, name=name), lse=None)
 
 
-@functools.partial(jax.jit, static_argnames=("band", "scale"))
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, *, band: Band, scale: float) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("band", "scale", "name"))
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, *, band: Band, scale: float, name: str | None) -> jax.Array:
     # Without `is_causal`, a left window would see the future.
     window = None if band.left is None or band.left >= k.shape[1] - 1 else (band.left, 0)
     attend = functools.partial(
@@ -26,7 +27,7 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, *, band: Band, scale: floa
         local_window_size=window,
         implementation="cudnn",
     )
-    return _mapped_axis_first(with_named_residuals("flash_attention", attend, *map(_mapped_axis_first, (q, k, v))))
+    return _mapped_axis_first(with_named_residuals(name, attend, *map(_mapped_axis_first, (q, k, v))))
 
 
 def _mapped_axis_first(array: jax.Array) -> jax.Array:
@@ -43,7 +44,7 @@ def failure_to_compile(q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, band: B
     """
 
     def train(q: jax.Array, k: jax.Array, v: jax.Array) -> object:
-        out, pull = jax.vjp(functools.partial(_attend, band=band, scale=1.0), q, k, v)
+        out, pull = jax.vjp(functools.partial(_attend, band=band, scale=1.0, name=None), q, k, v)
         return out, pull(out)
 
     try:

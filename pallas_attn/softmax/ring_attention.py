@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core.arrays import Tree, in_any_example, keep
-from pallas_attn.core.autodiff import named, once_differentiable
+from pallas_attn.core.autodiff import mapped_together, named, once_differentiable
 from pallas_attn.core.automatic import partitioned
 from pallas_attn.core.collectives import SequenceAxis, rotated, varying_like
 from pallas_attn.gpu.refs import Index
@@ -184,15 +184,16 @@ def _merge_shards(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _ring(implementation: Attention, options: Options, schedule: Schedule, inputs: Inputs, layout: Layout) -> Outputs:
     outputs = _merge_shards(functools.partial(_attend, implementation), options, schedule, inputs, layout)
-    return outputs._replace(out=outputs.out.astype(inputs.q.dtype))
+    return mapped_together(outputs._replace(out=outputs.out.astype(inputs.q.dtype)))
 
 
 def _forward(
     implementation: Attention, options: Options, schedule: Schedule, inputs: Inputs, layout: Layout
 ) -> tuple[Outputs, _Saved]:
     attend = functools.partial(_attend_in_float32, implementation)
-    outputs = named(options.backend.op, _merge_shards(attend, options, schedule, inputs, layout))
-    return outputs._replace(out=outputs.out.astype(inputs.q.dtype)), (inputs, layout, outputs._replace(max_logits=None))
+    outputs = named(options.backend.residual_name, _merge_shards(attend, options, schedule, inputs, layout))
+    results = mapped_together(outputs._replace(out=outputs.out.astype(inputs.q.dtype)))
+    return results, (inputs, layout, outputs._replace(max_logits=None))
 
 
 def _softmax_weight(lse: jax.Array, whole: jax.Array) -> jax.Array:

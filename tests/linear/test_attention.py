@@ -1,6 +1,7 @@
 """Linear attention's options, on each implementation, against the token scan."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import chex
@@ -172,6 +173,19 @@ def test_the_groups_gradients_on_a_shard_of_few_heads(monkeypatch, heads):
     inputs = with_shared_keys(problem(75, key_heads=heads, heads=heads, gated=True), 1)
     assert_matches("mosaic", attention, inputs)
     assert launch.called
+
+
+@pytest.mark.newest_jax
+@over("triton", "mosaic on a GPU")
+def test_a_state_that_vmap_does_not_map_has_its_gradient_once(implementation):
+    inputs = problem(20, dtype="bfloat16")
+    inputs["q"] = np.stack([inputs["q"], -inputs["q"], inputs["k"]])
+
+    def mapped(implementation, q, k, v):
+        return jax.vmap(lambda q: on(implementation, attention, causal=False, return_state=True)(q=q, k=k, v=v))(q)
+
+    got, want = (differentiate(functools.partial(mapped, name), inputs) for name in (implementation, "reference"))
+    assert_results_close(got, want, "bfloat16")
 
 
 @over("xla", "triton", "mosaic on a GPU")

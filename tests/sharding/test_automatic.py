@@ -209,6 +209,32 @@ def test_a_program_for_one_device_holds_no_partitioner_and_any_can_be_exported()
         assert_same(jax.export.export(run)(array).call(array), run(array))
 
 
+@on_cpus
+def test_shards_are_traced_without_x64_as_the_whole_arrays_are():
+    widths = []
+
+    def double(x):
+        widths.append(jnp.arange(1).dtype.name)
+        return 2 * x
+
+    def run(x):
+        with jax.enable_x64(False):
+            return partitioned(double, x, "batch", "batch")
+
+    with jax.enable_x64(True):
+        compiled_on(automatic(data=2), (ROWS,), run, np.ones(4, np.float32))
+    assert len(widths) > 1 and set(widths) == {"int32"}
+
+
+@on_cpus
+@pytest.mark.parametrize("devices", [1, 2])
+def test_constant_ids_are_hidden_from_folding_on_several_devices(devices):
+    """XLA would fold their running maxima in quadratic time."""
+    run = jax.jit(lambda x: pa.causal_conv1d(x, x[0, :2], segment_ids=np.ones((2, 8), np.int32)))
+    x = jax.device_put(np.ones((2, 8, 4), np.float32), NamedSharding(automatic(data=devices), ROWS))
+    assert ("optimization_barrier" in run.lower(x).as_text()) == (devices > 1)
+
+
 def gpu_problem(name, mesh):
     """The op, and the shapes of its arrays at 4 rows of 2048 tokens, with 2 key heads and 4 heads."""
 

@@ -12,10 +12,18 @@ from pallas_attn.softmax.ring_schedule import Schedule
 from pallas_attn.testing.properties import assert_results_close
 from tests.sharding.problems import IDS, collectives_in, mesh_of, problem_of, specs
 from tests.softmax.problems import problem as softmax_problem
-from tests.support.compiling import absent_devices, kernels_in, needs_jax_triton, needs_mosaic, with_gradients
+from tests.support.compiling import (
+    absent_devices,
+    kernels_in,
+    needs_jax_triton,
+    needs_mosaic,
+    targeting,
+    with_gradients,
+)
 from tests.support.running import differentiate, widened
 
 SPLITS = {"b": "data", "h": "model", "t": "time"}
+RAGGED = {"cu_seqlens": [0, 5, 60], "return_state": True}
 CASES = [
     *((name, "triton") for name in ("delta", "linear", "softmax", "conv")),
     *(pytest.param(name, "jax_triton", marks=needs_jax_triton) for name in ("delta", "linear", "softmax", "conv")),
@@ -78,6 +86,22 @@ def test_the_delta_rule_splits_time_beside_an_axis_that_splits_nothing():
     inputs = placed(mesh, specs({key: axes[key] for key in inputs}, t="time"), inputs)
     lowered = jax.jit(with_gradients(lambda inputs: op(**inputs))).lower(inputs)
     assert kernels_in(lowered)["mosaic"]
+
+
+@pytest.mark.compiles
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("time", "dims", "options"), [(99, (128, 128), {}), (64, (96, 192), {}), (64, (128, 128), RAGGED)]
+)
+def test_tiles_that_single_warps_copy_lower_on_an_explicit_mesh(time, dims, options):
+    with targeting(90):
+        device = jax.sharding.get_abstract_mesh().abstract_device
+    mesh = jax.sharding.AbstractMesh((2,), ("model",), (jax.sharding.AxisType.Explicit,), abstract_device=device)
+    k, v = (jax.ShapeDtypeStruct((1, time, 2, dim), "bfloat16") for dim in dims)
+    arrays = placed(mesh, specs("..h", h="model"), (k, v, jax.ShapeDtypeStruct((1, time, 2), "float32")))
+    run = jax.jit(lambda k, v, g: pa.gated_delta_rule(k, k, v, beta=g, g=g, **options))
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert kernels_in(run.trace(*arrays).lower(lowering_platforms=("cuda",)))["mosaic"]
 
 
 def causal_over_time(mesh, time, implementation, length):

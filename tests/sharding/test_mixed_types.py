@@ -77,3 +77,16 @@ def test_explicit_and_automatic_axes_inside_a_shard_map_over_another(name, order
                 run()
         else:
             pa.testing.assert_close(run(), want)
+
+
+@pytest.mark.parametrize(("check_vma", "policy"), [(False, None), (True, pa.checkpoint_policy)], ids=["vma", "policy"])
+def test_an_explicit_batch_inside_a_shard_map_over_time(check_vma, policy):
+    def attend(x, **options):
+        return pa.flash_attention(x, x, x, causal=True, **options)
+
+    x, time = Draw().normal(2, 8, 1, 8), PartitionSpec(None, "time")
+    local = jax.checkpoint(functools.partial(attend, sequence_axis="time"), policy=policy)
+    want = gradient_of(attend)(x)
+    with jax.set_mesh(mesh_of(time=2, data=2)):
+        mapped = jax.shard_map(local, in_specs=time, out_specs=time, axis_names={"time"}, check_vma=check_vma)
+        pa.testing.assert_close(gradient_of(mapped)(jax.device_put(x, PartitionSpec("data", "time"))), want)

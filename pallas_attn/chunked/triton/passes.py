@@ -32,7 +32,7 @@ from pallas_attn.chunked.triton.layout import Layout
 from pallas_attn.chunked.triton.program import Algebra, Program, Tokens, for_each_chunk, if_it_has_work
 from pallas_attn.chunked.triton.scan import Scan, ScanInputs, ScanResults
 from pallas_attn.core.arrays import resize, round_up, sum_groups
-from pallas_attn.core.autodiff import PassAxes, Passes
+from pallas_attn.core.autodiff import NOT_SAVED, PassAxes, Passes
 from pallas_attn.core.matmul import float32_matmul, kernel_matmul
 from pallas_attn.core.sharding import expected_share
 from pallas_attn.gpu.triton.launch import launch
@@ -144,7 +144,7 @@ def _infer(inputs: GatedInputs, call: _Call, options: CommonOptions) -> Outputs:
 
 def _needed_inputs(inputs: Inputs) -> Inputs:
     """V_new replaces v, unless it is v."""
-    return inputs if inputs.beta is None else inputs._replace(v=jnp.zeros(0, jnp.float32))
+    return inputs if inputs.beta is None else inputs._replace(v=NOT_SAVED)
 
 
 def _backward(

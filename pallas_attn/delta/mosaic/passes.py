@@ -25,7 +25,7 @@ from pallas_attn.chunked.packing import CHUNK, Documents, in_place
 from pallas_attn.chunked.ragged import RaggedBatch
 from pallas_attn.chunked.recurrence import on_kernels, on_ragged_kernels
 from pallas_attn.core.arrays import ceil_div, resize, round_up, shape_of
-from pallas_attn.core.autodiff import PassAxes, Passes
+from pallas_attn.core.autodiff import NOT_SAVED, PassAxes, Passes
 from pallas_attn.core.collectives import SequenceAxis
 from pallas_attn.delta.algebra import Inputs, Options, state_or_zeros, with_l2norm_applied
 from pallas_attn.delta.mosaic import gradients, scan, solve, solving_scan, split
@@ -152,8 +152,8 @@ def _needed_inputs(inputs: Inputs) -> Inputs:
 
     V_new replaces v, and the scales replace the gates. Of the initial state, it needs only whether there was one.
     """
-    nothing = jnp.zeros(0, jnp.float32)
-    return Inputs(inputs.q, inputs.k, nothing, nothing, nothing, None if inputs.initial_state is None else nothing)
+    initial_state = None if inputs.initial_state is None else NOT_SAVED
+    return inputs._replace(v=NOT_SAVED, g=NOT_SAVED, beta=NOT_SAVED, initial_state=initial_state)
 
 
 def _backward(inputs: Inputs, layout: Layout, residuals: _Residuals, cotangents: Outputs, options: Options) -> Inputs:

@@ -10,11 +10,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from pallas_attn.core.arrays import round_up
 from pallas_attn.core.backend import Backend
-from pallas_attn.core.collectives import varying_like
+from pallas_attn.core.collectives import varying_axes, varying_like
 from pallas_attn.gpu.alignment import in_own_buffers
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.tma import CLUSTER, Views
@@ -34,10 +34,17 @@ _PARAMETERS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
 )
 
-# The identity, but its result is not typed as varying inside `shard_map`. Pallas refuses to update an array that is.
+# The identity, but its result is not typed as varying inside `shard_map`. Pallas refuses to update an array that is,
+# and on jax 0.11.2 also to let single warps read one.
 _unvarying = Primitive("unvarying")
 _unvarying.def_abstract_eval(lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset())))
 mlir.register_lowering(_unvarying, lambda context, x: [x])
+_unvarying.def_impl(lambda x: x)
+batching.defvectorized(_unvarying)
+
+
+def _as_operands(arrays: Inputs) -> Inputs:
+    return jax.tree.map(lambda x: _unvarying.bind(x) if varying_axes(x) else x, in_own_buffers(arrays))
 
 
 def launch(
@@ -58,7 +65,7 @@ def launch(
     `blocks` counts the clusters.
     """
     call = _build(kernel, name, [outputs], buffers, blocks, warpgroups, backend, cluster)
-    (results,) = call(in_own_buffers(inputs))
+    (results,) = call(_as_operands(inputs))
     return varying_like(in_own_buffers(results), inputs)
 
 
@@ -92,12 +99,12 @@ def launch_in_place(
     def update(inputs: Inputs, old: dict[int, jax.Array]) -> Outputs:
         def run(refs: tuple[dict[int, Ref], dict[int, Ref]]) -> None:
             old_refs, new_refs = refs
-            (results,) = call((in_own_buffers(inputs), old_refs))
+            (results,) = call((_as_operands(inputs), old_refs))
             for index, result in results.items():  # `run_state` returns only its refs. XLA drops their zeros.
                 new_refs[index][...] = result
 
         # Given slices, XLA would pass the old and the new array as different buffers, and lose what is not overwritten.
-        arrays = jax.tree.map(_unvarying.bind, in_own_buffers(old)), jax.tree.map(jnp.zeros_like, new)
+        arrays = _as_operands(old), jax.tree.map(jnp.zeros_like, new)
         return in_own_buffers(joined(*pl.run_state(run)(arrays)))
 
     return varying_like(update(inputs, old), (inputs, old))

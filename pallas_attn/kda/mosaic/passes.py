@@ -17,7 +17,6 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from pallas_attn.chunked.mosaic import pipeline, single_token
 from pallas_attn.chunked.mosaic.pipeline import Ends, Shape, Workload
@@ -26,7 +25,7 @@ from pallas_attn.chunked.packing import Documents, in_place
 from pallas_attn.chunked.ragged import RaggedBatch
 from pallas_attn.chunked.recurrence import CommonOptions, on_kernels, on_ragged_kernels
 from pallas_attn.core.arrays import resize, round_up, sum_groups
-from pallas_attn.core.autodiff import PassAxes, Passes
+from pallas_attn.core.autodiff import NOT_SAVED, PassAxes, Passes
 from pallas_attn.gpu.mosaic import tma
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 from pallas_attn.kda.algebra import Inputs
@@ -143,15 +142,14 @@ def _infer(inputs: Inputs, layout: _Layout, options: _Options) -> Outputs:
 
 
 def _needed_inputs(inputs: Inputs) -> Inputs:
-    """Replaces the inputs whose values the backward pass does not read by empty arrays, so that they are not saved.
+    """Leaves out the inputs whose values the backward pass does not read.
 
     It reads the gates and beta from the solve's results, and V_new in place of v.
     """
-    nothing = jnp.zeros(0, jnp.float32)
-    initial_state = None if inputs.initial_state is None else nothing
+    initial_state = None if inputs.initial_state is None else NOT_SAVED
     if inputs.beta is None:
-        return inputs._replace(g=nothing, initial_state=initial_state)
-    return inputs._replace(v=nothing, g=nothing, beta=nothing, initial_state=initial_state)
+        return inputs._replace(g=NOT_SAVED, initial_state=initial_state)
+    return inputs._replace(v=NOT_SAVED, g=NOT_SAVED, beta=NOT_SAVED, initial_state=initial_state)
 
 
 def _backward(inputs: Inputs, layout: _Layout, saved: _Saved, cotangents: Outputs, options: _Options) -> Inputs:

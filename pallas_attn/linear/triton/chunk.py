@@ -80,8 +80,8 @@ class Columns(NamedTuple):
         return Columns(index * size, size, dim)
 
     def at(self, offset: Index = 0) -> pl.Slice:
-        """Pallas refuses a slice that passes an array's end if its start is a constant."""
-        return pl.ds(self.start + offset + (0 if self.inside is None else jnp.int32(0)), self.size)
+        """The start is no Python int. Pallas refuses that if the slice passes the end, and in x64 mode widens it."""
+        return pl.ds(self.start + offset + jnp.int32(0), self.size)
 
     @property
     def inside(self) -> jax.Array | None:
