@@ -162,6 +162,24 @@ def test_two_heads_in_a_block_and_their_groups_gradients(monkeypatch):
 
 
 @pytest.mark.mosaic
+@pytest.mark.parametrize("kind", ["a last chunk alone", "ragged", "split"])
+def test_a_group_stores_one_state_for_each_pair_of_chunks(monkeypatch, kind):
+    """The gates are weak, so that a state that was rebuilt wrongly would still show a chunk later."""
+    ragged = {"cu_seqlens": np.int32([0, 5, 135, 135, 205])} if kind == "ragged" else {}
+    if kind == "split":  # the second part starts in the middle of a pair
+        monkeypatch.setattr(split, "count_parts", lambda *_: 2)
+    time = {"a last chunk alone": 150, "ragged": 210, "split": 330}[kind]
+    inputs = with_shared_keys(problem(time, key_heads=3, heads=3, gated=True, states=(4,) if ragged else ()), 1)
+    inputs["g"] /= 8
+    if ragged:
+        inputs["initial_state"] = pa.LinearState(inputs["initial_state"].kv[0], None)
+    assert_matches("mosaic", attention, inputs, return_state=True, **ragged)
+    if kind == "split":
+        _, pull = jax.eval_shape(lambda: jax.vjp(lambda arrays: on("mosaic", attention)(**arrays), inputs))
+        assert (1, 3, 3, 64, 64) in [array.shape for array in jax.tree.leaves(pull)]
+
+
+@pytest.mark.mosaic
 @pytest.mark.parametrize("heads", [1, 2])
 def test_the_groups_gradients_on_a_shard_of_few_heads(monkeypatch, heads):
     """On an automatic mesh, the whole group's size chooses that kernel."""

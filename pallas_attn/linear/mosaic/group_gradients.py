@@ -10,21 +10,29 @@ and streams the heads h of the group past them:
 
 So Q K^T and the two products with dP are computed once for the group, and dq and dk are stored once.
 
-Memory bounds its speed. With K = 128 and V = 64, a head's step reads 48 KiB for 3.1 MFLOP, and two thirds of those
-bytes are S and dS'. No tile is transposed here: a token is a row, so its terms of dg are sums within a warp.
+Only every other S and dS' is stored, as `pairs.py` explains. A block finds the one that it lacks by a step of the scan
+over the other chunk of its pair, its partner. These use the partner's tokens and decays:
 
-    warpgroup   work                                          waits on                        arrives on
-    producer    loads Q and K, then dO, V, S and dS' by TMA   released                        shared, loaded
-    score       Q K^T; each head's dP and dg                  shared, loaded, summed          cleared, released, scored
-    dq; dk      each one's sum over the heads, and its        cleared, loaded, scored, done   summed, done
-                terms of dg; half of sum(S * dS') each
+    in a second chunk   S   = decay_chunk * S + K^T (decay_to_end * V)
+    in a first chunk    dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
+
+Memory bounds its speed. The two blocks of a pair run side by side and read the same arrays, so one of them finds those
+in L2. No tile of the gradients is transposed: a token is a row, so its terms of dg are sums within a warp.
+
+    warpgroup   work                                        waits on                    arrives on
+    producer    loads Q and K, then dO, V, S and dS'        released                    shared, loaded
+    score       Q K^T; each head's dP and dg                shared, loaded, summed      cleared, released, scored
+    dq; dk      half of the missing state each; each one's  cleared, loaded, partner,   rebuilt, summed, done
+                sum over the heads, and its terms of dg     rebuilt, scored, done
 
 One step, which is one head:
 
-1. The producer's copies land in a stage of the ring: `loaded`.
-2. The dq warpgroup adds dO S^T to its sum, and the dk warpgroup V dS'^T. They store their terms of dg: `summed`.
-3. Meanwhile the score warpgroup adds the head's dP to its sum, and computes the pairs' terms of dg.
-4. It adds the other terms, and stores dg: `released`.
+1. The producer's copies land in a stage of the ring: `loaded`. The partner's V or dO lands beside it: `partner`.
+2. The dq and dk warpgroups overwrite the partner's state with the block's own: `rebuilt`. The dq warpgroup then starts
+   the partner's copies for the next head.
+3. The dq warpgroup adds dO S^T to its sum, and the dk warpgroup V dS'^T. They store their terms of dg: `summed`.
+4. Meanwhile the score warpgroup adds the head's dP to its sum, and computes the terms of dg that come from dP.
+5. It adds the other terms, and stores dg: `released`.
 
 After the last head the score warpgroup stores dP: `scored`. The other two add their products with it: `done`. They then
 write dQ and dK over Q and K, and store them by TMA.
@@ -36,6 +44,7 @@ column of each product, which a select then drops.
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -56,6 +65,7 @@ from pallas_attn.gpu.mosaic.ring import Ring, ring_of
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.linear.algebra import Inputs, Options
 from pallas_attn.linear.mosaic.gradients import fill, later_pairs
+from pallas_attn.linear.mosaic.pairs import Pair
 from pallas_attn.linear.mosaic.pipeline import strips
 from pallas_attn.linear.mosaic.scan import weighted_scores
 from pallas_attn.linear.scan import Factor, Layout, Scan, ScanInputs, ScanOutputs, as_partial_sums
@@ -79,8 +89,7 @@ class _Stage(NamedTuple):
 
     d_out: Ref
     v: Ref
-    state: Ref  # the block's columns of S^T
-    d_state: Ref
+    states: Ref  # the block's columns of S^T and of dS'^T, along one axis of the buffer
     factors: Ref
 
 
@@ -92,9 +101,20 @@ class _Shared(NamedTuple):
     packing: Ref
 
 
+class _Partner(NamedTuple):
+    """What the scan's step over the partner reads."""
+
+    keys: Ref  # K or Q, for all heads
+    values: Ref  # V or dO, of one head
+    factors: Ref
+    packing: Ref
+
+
 class _Barriers(NamedTuple):
     shared: Ref
     cleared: Ref
+    partner: Ref
+    rebuilt: Ref
     summed: Ref  # one for each stage
     scored: Ref
     done: Ref
@@ -103,22 +123,25 @@ class _Barriers(NamedTuple):
 class _Buffers(NamedTuple):
     ring: Ring[_Stage]
     shared: _Shared
-    scratch: Ref  # a tile for the pairs' terms of dg, and at last for dP
+    partner: _Partner
+    scratch: Ref  # a tile for dP's terms of dg, and at last for dP
     token_terms: Ref  # [stages, 2, tokens]: q . dQ_inter and k . dK_inter
     state_terms: Ref  # [stages, 2, 64]: partial sums of S * dS'
     barriers: _Barriers
 
 
 def _buffers(shared: _Shared, arrays: _Stage, columns: int, depth: int) -> _Buffers:
-    value_dim = arrays.state.shape[3]
+    value_dim, factors = arrays.states[0].shape[3], arrays.factors.shape[3]
     tokens = tma.buffer_for(arrays.v, depth, CHUNK, value_dim)
-    states = idioms.tiles((depth, value_dim, columns), arrays.state.dtype)
-    slots = _Stage(tokens, tokens, states, states, idioms.vectors(depth, arrays.factors.shape[3]))
+    states = idioms.tiles((depth, 2, value_dim, columns), arrays.v.dtype)
+    slots = _Stage(tokens, tokens, states, idioms.vectors(depth, factors))
     rows = tma.buffer_for(shared.q, CHUNK, columns)
     packing = None if shared.packing is None else idioms.vectors(len(ChunkMask))
     barriers = _Barriers(
-        shared=plgpu.Barrier(num_arrivals=2 * tma.arrivals(shared.q, CHUNK, columns) + (packing is not None)),
+        shared=plgpu.Barrier(num_arrivals=3 * tma.arrivals(shared.q, CHUNK, columns) + 2 * (packing is not None)),
         cleared=plgpu.Barrier(),
+        partner=plgpu.Barrier(num_arrivals=tma.arrivals(arrays.v, CHUNK, value_dim) + 1),
+        rebuilt=plgpu.Barrier(num_arrivals=2),
         summed=plgpu.Barrier(num_arrivals=2, num_barriers=depth),
         scored=plgpu.Barrier(),
         done=plgpu.Barrier(num_arrivals=2),
@@ -126,6 +149,7 @@ def _buffers(shared: _Shared, arrays: _Stage, columns: int, depth: int) -> _Buff
     return _Buffers(
         ring_of(slots, copies=2 * tma.arrivals(arrays.v, CHUNK, value_dim) + 3, consumers=1),
         _Shared(rows, rows, packing),
+        _Partner(rows, tma.buffer_for(arrays.v, CHUNK, value_dim), idioms.vectors(factors), packing),
         scratch=idioms.tiles((CHUNK, CHUNK), jnp.bfloat16),
         token_terms=idioms.vectors(depth, 2),
         state_terms=idioms.vectors(depth, 2),
@@ -151,23 +175,26 @@ class _Block:
         self.outputs = outputs
         self.for_tma = buffers
         self.buffers = tma.tiled(buffers)
-        batch, chunks, heads, _, key_dim = inputs.arrays.state.shape
+        batch, heads, chunks, _, _ = inputs.arrays.factors.shape
         self.width = self.buffers.shared.q.shape[1]
         self.sums = outputs.out.shape[2]
         self.steps = heads // self.sums
-        place = unravel(lax.axis_index("block"), batch, chunks, self.sums, key_dim // self.width)
-        self.row, self.chunk, self.sum, self.part = place
-        self.place = Chunk.at(inputs.schedule, self.row, self.chunk)
+        parts = inputs.arrays.states[0].shape[4] // self.width
+        self.row, self.sum, self.part, self.chunk = unravel(lax.axis_index("block"), batch, self.sums, parts, chunks)
+        sequence = None if inputs.schedule is None else inputs.schedule.of_chunk(self.row, self.chunk)
+        self.pair = Pair.of(sequence, self.chunk, chunks)
+        self.place, self.partner = (Chunk.of(sequence, self.row, chunk) for chunk in (self.chunk, self.pair.partner))
 
     def head(self, step: jax.Array) -> jax.Array:
         return self.sum * self.steps + step
 
-    def tokens(self, ref: Ref, head: jax.Array, first_column: int | jax.Array = 0) -> tma.Tile:
-        return self.place.tile(ref, head, first_column)
+    def own_columns(self, ref: Ref, place: Chunk) -> tma.Tile:
+        """The block's columns of q, k or their gradients."""
+        return place.tile(ref, lax.div(self.sum, self.sums // ref.shape[2]), self.part * self.width)
 
-    def own_columns(self, ref: Ref) -> tma.Tile:
-        """The block's tile of q, k or their gradients."""
-        return self.tokens(ref, lax.div(self.sum, self.sums // ref.shape[2]), self.part * self.width)
+    def by_direction(self, load: Callable[[Ref], None], *, forward: Ref, reverse: Ref) -> None:
+        """Loads the array that the step over the partner needs. A second chunk takes a step of the forward scan."""
+        lax.cond(self.pair.is_second, lambda: load(forward), lambda: load(reverse))
 
 
 # The three roles
@@ -176,20 +203,27 @@ class _Block:
 def _producer(this: _Block) -> None:
     shared, arrays, ring = this.inputs.shared, this.inputs.arrays, this.for_tma.ring
     barrier, buffers = this.for_tma.barriers.shared, this.for_tma.shared
-    this.own_columns(shared.q).load(buffers.q, barrier)
-    this.own_columns(shared.k).load(buffers.k, barrier)
+    partner = this.for_tma.partner
+    this.own_columns(shared.q, this.place).load(buffers.q, barrier)
+    this.own_columns(shared.k, this.place).load(buffers.k, barrier)
+    this.by_direction(
+        lambda keys: this.own_columns(keys, this.partner).load(partner.keys, barrier),
+        forward=shared.k,
+        reverse=shared.q,
+    )
     if shared.packing is not None:
         plgpu.copy_gmem_to_smem(shared.packing.at[this.row, this.chunk], buffers.packing, barrier)
+        plgpu.copy_gmem_to_smem(shared.packing.at[this.row, this.pair.partner], partner.packing, barrier)
 
     @pl.loop(0, this.steps)
     def _(step: jax.Array) -> None:
         ring.wait_for_release(step - ring.depth)
         stage, barrier, head = ring.at(step), ring.barrier(step), this.head(step)
-        this.tokens(arrays.d_out, head).load(stage.d_out, barrier)
-        this.tokens(arrays.v, head).load(stage.v, barrier)
-        for array, buffer in (arrays.state, stage.state), (arrays.d_state, stage.d_state):
-            view = array.at[this.row, this.chunk, head, :, block(this.part, this.width)]
-            plgpu.copy_gmem_to_smem(view, buffer, barrier)
+        this.place.tile(arrays.d_out, head).load(stage.d_out, barrier)
+        this.place.tile(arrays.v, head).load(stage.v, barrier)
+        for index, array in enumerate(arrays.states):
+            view = array.at[this.row, this.pair.number, head, :, block(this.part, this.width)]
+            plgpu.copy_gmem_to_smem(view, stage.states.at[index], barrier)
         plgpu.copy_gmem_to_smem(arrays.factors.at[this.row, head, this.chunk], stage.factors, barrier)
 
     ring.drain(this.steps, ring.depth)
@@ -201,6 +235,7 @@ def _score_warpgroup(this: _Block) -> None:
     plgpu.barrier_wait(barriers.shared)
     if packing is not None:
         zero_padding(packing, q, k)
+        zero_padding(buffers.partner.packing, buffers.partner.keys)
     plgpu.barrier_arrive(barriers.cleared)
     query_key = idioms.product(q, transposed(k))
 
@@ -231,13 +266,45 @@ def _score_warpgroup(this: _Block) -> None:
     plgpu.barrier_arrive(barriers.scored)
 
 
+def _own_tiles(stage: _Stage, side: int) -> list[tuple[pl.Slice, pl.Slice]]:
+    """Every other tile of 64 x 64 of a state."""
+    rows, columns = (map(block, range(size // WIDTH)) for size in stage.states.shape[1:])
+    return list(itertools.product(rows, columns))[side::2]
+
+
+def _load_partner(this: _Block, step: jax.Array) -> None:
+    arrays, buffers, barrier = this.inputs.arrays, this.for_tma.partner, this.for_tma.barriers.partner
+    head = this.head(step)
+    this.by_direction(
+        lambda values: this.partner.tile(values, head).load(buffers.values, barrier),
+        forward=arrays.v,
+        reverse=arrays.d_out,
+    )
+    plgpu.copy_gmem_to_smem(arrays.factors.at[this.row, head, this.pair.partner], buffers.factors, barrier)
+
+
+def _rebuild_state(this: _Block, stage: _Stage, side: int) -> None:
+    """Takes the scan's step over the partner, in place."""
+    partner, is_second = this.buffers.partner, this.pair.is_second
+    state = stage.states.at[jnp.where(is_second, 0, 1)]
+    weights = per_column(partner.factors.at[jnp.where(is_second, Factor.KEY_WEIGHT.value, Factor.QUERY_WEIGHT.value)])
+    weights *= jnp.where(is_second, 1.0, 1 / this.scan.scale)  # the scan for dv left the scale out of dS'
+    for rows, columns in _own_tiles(stage, side):
+        values = load_tile(transposed(partner.values.at[:, rows])) * weights
+        if partner.packing is not None:
+            values = jnp.where(per_column(partner.packing.at[ChunkMask.REAL]) > 0, values, 0.0)
+        tile = state.at[rows, columns]
+        decayed = load_tile(tile) * partner.factors[Factor.DECAY_CHUNK, 0]
+        # S = decay_chunk * S + K^T (decay_to_end * V), or dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
+        rebuilt = idioms.add_products(decayed, (idioms.narrow(values, tile.dtype), partner.keys.at[:, columns]))
+        tile[...] = rebuilt.astype(tile.dtype)
+
+
 def _state_terms(stage: _Stage, side: int) -> jax.Array:
-    """Partial sums of S * dS' over every other tile of 64 x 64."""
-    rows, columns = (range(size // WIDTH) for size in stage.state.shape)
+    """Partial sums of S * dS'."""
     total = plgpu.layout_cast(jnp.zeros(WIDTH, jnp.float32), idioms.PER_ROW)
-    for row, column in list(itertools.product(rows, columns))[side::2]:
-        place = block(row), block(column)
-        total += (load_tile(stage.state.at[place]) * load_tile(stage.d_state.at[place])).sum(1)
+    for place in _own_tiles(stage, side):
+        total += (load_tile(stage.states.at[0, *place]) * load_tile(stage.states.at[1, *place])).sum(1)
     return total
 
 
@@ -246,17 +313,27 @@ def _gradient_warpgroup(this: _Block, side: int) -> None:
     buffers = this.buffers
     ring, (q, k, packing), barriers = buffers.ring, buffers.shared, buffers.barriers
     own, other = (k, q) if side else (q, k)
+    if side == 0:
+        _load_partner(this, jnp.int32(0))
     plgpu.barrier_wait(barriers.cleared)
 
     def add_head(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         ring.wait(step)
         stage, slot = ring.operand(step), ring.slot(step)
+        plgpu.barrier_wait(barriers.partner)
+        pl.when(this.pair.has_partner)(lambda: _rebuild_state(this, stage, side))
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(barriers.rebuilt)
+        plgpu.barrier_wait(barriers.rebuilt)
+        if side == 0:
+            pl.when(step + 1 < this.steps)(lambda: _load_partner(this, step + 1))
+
         idioms.store_plain(buffers.state_terms.at[slot, side], _state_terms(stage, side))
         if side:  # the scan for dv left the scale out of dS'
-            tokens, state = stage.v, stage.d_state
+            tokens, state = stage.v, stage.states.at[1]
             weights = this.scan.scale * load_vector(stage.factors.at[Factor.KEY_WEIGHT])
         else:
-            tokens, state = stage.d_out, stage.state
+            tokens, state = stage.d_out, stage.states.at[0]
             weights = load_vector(stage.factors.at[Factor.QUERY_WEIGHT])
         terms, sums = [], []
         for total, columns, primal in zip(totals, strips(state), strips(own), strict=True):
@@ -282,7 +359,7 @@ def _gradient_warpgroup(this: _Block, side: int) -> None:
     for total, tile in zip(totals, strips(own), strict=True):
         tile[...] = total.astype(tile.dtype)
     plgpu.commit_smem()
-    this.own_columns(this.outputs.dk if side else this.outputs.out).store(this.for_tma.shared[side])
+    this.own_columns(this.outputs.dk if side else this.outputs.out, this.place).store(this.for_tma.shared[side])
 
 
 # The launch
@@ -296,8 +373,8 @@ def launch_gradients(
     for_tma = functools.partial(tma.operand, backend=scan.backend)
     packing, schedule = laid_out(layout, given.keys.shape[1], steps_single_tokens=False)
     q, k, v, d_out = map(for_tma, (given.primal, given.values, given.keys, given.queries))
-    shared, arrays = _Shared(q, k, packing), _Stage(d_out, v, given.chunk_states.kv, given.d_states.kv, factors)
-    batch, chunks, _, value_dim, key_dim = given.d_states.kv.shape
+    shared, arrays = _Shared(q, k, packing), _Stage(d_out, v, (given.chunk_states.kv, given.d_states.kv), factors)
+    batch, _, _, value_dim, key_dim = given.d_states.kv.shape
     columns = 2 * WIDTH if key_dim % (2 * WIDTH) == 0 and value_dim == WIDTH else WIDTH
     q, v = for_buffers((q, v), schedule, scan.backend)
     buffers = next(filter(fits, (_buffers(shared._replace(q=q), arrays._replace(v=v), columns, n) for n in DEPTHS)))
@@ -310,7 +387,7 @@ def launch_gradients(
         score, producer = (functools.partial(role, this) for role in (_score_warpgroup, _producer))
         take_roles(*sides, Role(score, 168), Role(producer, 24))
 
-    blocks = batch * chunks * gradient.shape[2] * (key_dim // columns)
+    blocks = batch * factors.shape[2] * gradient.shape[2] * (key_dim // columns)
     inputs = _KernelInputs(shared, arrays, schedule)
     outputs = launch(body, "linear_group_gradients", inputs, outputs, buffers, blocks, 4, scan.backend)
     return outputs._replace(out=tma.result(outputs.out, wanted.out), dk=tma.result(outputs.dk, wanted.dk))

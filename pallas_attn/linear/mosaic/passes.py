@@ -28,6 +28,7 @@ _KERNEL = ScanKernel(
     padded_dim=pipeline.padded_dim,
     takes_chunk_states=group_gradients.takes,
     sums_groups=False,
+    pairs_chunks=True,
     max_dim_for_delta=normalize.MAX_HEAD_DIM,
 )
 

@@ -38,6 +38,7 @@ Its tiles are [64 value columns, tokens], and a factor for each token scales a c
 are written untransposed. `pipeline.py` has the buffers, the producer and the loops around the two steps in this file.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -64,6 +65,7 @@ from pallas_attn.gpu.mosaic.idioms import (
 from pallas_attn.gpu.refs import Ref
 from pallas_attn.linear import algebra
 from pallas_attn.linear.mosaic import pipeline
+from pallas_attn.linear.mosaic.pairs import Pair
 from pallas_attn.linear.mosaic.pipeline import Block, Layout, Own, Stage, StateStep, strips, warpgroup
 from pallas_attn.linear.scan import ChunkStates, Factor, Normalizer, Scan, ScanInputs, ScanOutputs, has_factor
 
@@ -207,7 +209,11 @@ def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
 
 
 def read_state(
-    step: StateStep[Own], state: jax.Array, staging: Ref = None, d_states: ChunkStates | None = None
+    step: StateStep[Own],
+    state: jax.Array,
+    staging: Ref = None,
+    d_states: ChunkStates | None = None,
+    is_stored: jax.Array | bool = True,
 ) -> jax.Array:
     """The inter-chunk part of the output. Given `d_states`, it also stores the rounded state there, by `staging`."""
     scan, queries, factors = step.scan, step.stage.queries, step.stage.factors
@@ -230,7 +236,7 @@ def read_state(
             rescaled = part if rounding_descale is None else part * spread(1 / rounding_descale, part.shape[1])
             operands = step.operands(rescaled, hi_lo=scan.precise_read)
             if d_states is not None:
-                store(columns, operands[0])
+                pl.when(is_stored)(functools.partial(store, columns, operands[0]))
             for operand in operands:
                 # Q S
                 plgpu.wgmma(total, operand, transposed(queries.at[:, columns]))
@@ -369,9 +375,16 @@ def _read_and_store_state(step: StateStep[_Buffers], state: jax.Array, d_states:
     """`read_state` in a scan whose state a gradient kernel needs: dS' under a gate, and S for a group of heads."""
     this = step.block
     rows = block(this.column_block)
+    staging = idioms.select_buffers(this.buffers.own.staging, warpgroup())
+    if this.scan.pairs_chunks:
+        job = this.job
+        pair = Pair.of(job.sequence, job.chunk(step.index), chunks=this.inputs.arrays.factors.shape[2])
+        destination = ChunkStates(d_states.kv.at[job.row, pair.number, job.head_of(d_states.kv.shape[2]), rows])
+        return read_state(step, state, staging, destination, pair.is_stored(reverse=this.scan.reverse))
     descale = None if d_states.descale is None else this.of_chunk_states(d_states.descale, step.index).at[rows]
-    destination = ChunkStates(this.of_chunk_states(d_states.kv, step.index).at[rows], descale)
-    return read_state(step, state, idioms.select_buffers(this.buffers.own.staging, warpgroup()), destination)
+    return read_state(
+        step, state, staging, ChunkStates(this.of_chunk_states(d_states.kv, step.index).at[rows], descale)
+    )
 
 
 def _state_step(step: StateStep[_Buffers], state: jax.Array) -> jax.Array:
