@@ -8,6 +8,7 @@ dependent products. A block is one warpgroup with no barriers of its own, and fi
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -31,25 +32,31 @@ class Maps(NamedTuple):
     is_nonzero: Ref  # [batch, parts, heads], int32
 
 
+def _tiles_at_once(key_dim: int) -> int:
+    """How many tiles of M load together, so that their latencies overlap. A wider state leaves registers for one."""
+    return (key_dim // WIDTH) ** 2 if key_dim <= 2 * WIDTH else 1
+
+
 def _times(matrix: Ref, state: jax.Array, buffers: Ref, reverse: bool) -> jax.Array:
     """M S for a transposed state. Both are split into two bfloat16 terms, which keeps 16 bits of each."""
     strips = range(state.shape[1] // WIDTH)
-    products = []
-    for row in strips:
-        total = idioms.zeros(WIDTH)
-        for column in strips:
-            view = matrix.at[block(column), block(row)] if reverse else matrix.at[block(row), block(column)]
-            terms = idioms.two_parts(plgpu.load(view, layout=idioms.TILE, optimized=False), jnp.bfloat16)
-            plgpu.commit_smem()
-            for index, term in enumerate(terms):
-                buffers[index] = term
-            plgpu.commit_smem()
-            high, low = (buffers.at[index] if reverse else transposed(buffers.at[index]) for index in range(2))
+    places = list(itertools.product(strips, strips))
+    totals = [idioms.zeros(WIDTH) for _ in strips]
+    at_once = buffers.shape[0]
+    for first in range(0, len(places), at_once):
+        group = places[first : first + at_once]
+        views = (matrix.at[*map(block, place[::-1] if reverse else place)] for place in group)
+        tiles = [plgpu.load(view, layout=idioms.TILE, optimized=False) for view in views]
+        plgpu.commit_smem()
+        for slot, tile in enumerate(tiles):
+            buffers[slot, 0], buffers[slot, 1] = idioms.two_parts(tile, jnp.bfloat16)
+        plgpu.commit_smem()
+        for slot, (row, column) in enumerate(group):
+            high, low = (buffers.at[slot, term] if reverse else transposed(buffers.at[slot, term]) for term in range(2))
             state_high, state_low = idioms.two_parts(state[:, column * WIDTH : (column + 1) * WIDTH], jnp.bfloat16)
-            # (M S)^T += S^T M^T, for one block of M
-            total = idioms.add_products(total, (state_high, high), (state_high, low), (state_low, high))
-        products.append(total)
-    return jnp.concatenate(products, 1)
+            # (M S)^T += S^T M^T, for one tile of M
+            totals[row] = idioms.add_products(totals[row], (state_high, high), (state_high, low), (state_low, high))
+    return jnp.concatenate(totals, 1)
 
 
 def _chain_kernel(reverse: bool, operands: tuple[Maps, Ref, Ref], result: Ref, buffers: Ref) -> None:
@@ -97,6 +104,7 @@ def chain(
     first. `initial` is [batch, 1, heads, K, V]. For either, None is zeros.
     """
     kernel = functools.partial(_chain_kernel, reverse)
-    result: Ref = shape.state(maps.matrices.shape[3])
-    buffers = idioms.tiles((2, WIDTH, WIDTH), jnp.bfloat16)
+    key_dim = maps.matrices.shape[3]
+    result: Ref = shape.state(key_dim)
+    buffers = idioms.tiles((_tiles_at_once(key_dim), 2, WIDTH, WIDTH), jnp.bfloat16)
     return launch(kernel, name, (maps, offsets, initial), result, buffers, shape.slices, 1, backend)
