@@ -29,11 +29,13 @@ class _Config(NamedTuple):
 
 
 def _config_for(rows: int, columns: int, itemsize: int, backend: Backend) -> _Config:
-    """Takes the widest strips that still occupy every SM. A narrow strip reads more rows a step, to hide latency."""
-    width = next((width for width in (64, 32) if columns // width >= backend.device.cores), 16)
+    """Takes the widest strips that occupy nearly every SM. A narrow strip reads more rows a step, to hide latency."""
+    cores = backend.device.cores
+    width = next((width for width in (64, 32) if columns // width >= 0.95 * cores), 16)
     stage_bytes = (40 if has_large_shared_memory(backend) else 20) * 1024
     depth = next(depth for depth in (512, 256, 128, 64, 32) if depth * (itemsize * width + 2 * rows) <= stage_bytes)
-    return _Config(width, min(depth, 8192 // width), TritonConfig(warps=4, stages=3 if width == 64 else 4))
+    shares_sm = width == 64 and columns > width * cores  # Two programs must then fit an SM's shared memory.
+    return _Config(width, min(depth, 8192 // width), TritonConfig(warps=4, stages=3 if shares_sm else 4))
 
 
 def _strip(config: _Config, strip: jax.Array, x: Ref, matrix: Ref, product: Ref) -> None:

@@ -49,7 +49,6 @@ from pallas_attn.linear.scan import (
     TokenFactors,
     begin_of,
     count_layout_chunks,
-    count_layout_pairs,
 )
 
 Outputs = tuple[jax.Array, State]
@@ -112,6 +111,11 @@ class _Problem:
         return self.options.normalize and self.inputs.g is None and widest <= self.kernel.max_dim_for_delta
 
     @property
+    def pairs_chunks(self) -> bool:
+        """Whether a call that stores S does so for each pair of chunks. In a ragged batch that would not pay."""
+        return self.inputs.v.shape[3] <= self.kernel.max_dim_for_pairs and not isinstance(self.layout, RaggedBatch)
+
+    @property
     def reverse_heads(self) -> int:
         """The heads of a reverse scan. Query heads that share a state each carry a part of dS, unless it sums them."""
         return self.inputs.v.shape[2] if self.kernel.sums_groups else self.inputs.heads
@@ -166,7 +170,7 @@ class _Problem:
         state, _ = self.state_shapes(heads)
         *_, key_dim, value_dim = state.shape
         batch, time, _, _ = self.inputs.k.shape
-        chunks = batch, (count_layout_pairs if scan.pairs_chunks else count_layout_chunks)(self.layout, time), heads
+        chunks = batch, ceil_div(count_layout_chunks(self.layout, time), 2 if scan.pairs_chunks else 1), heads
         return ChunkStates(
             _shape(*chunks, value_dim, key_dim, dtype=jnp.float32 if scan.precise else self.inputs.v.dtype),
             descale=_shape(*chunks, value_dim) if scan.rescales_state else None,
@@ -196,7 +200,7 @@ def _forward(
         wanted = wanted._replace(out_lo=wanted.out if inputs.v.dtype.itemsize == 2 else None)
     state, k_sum = problem.state_shapes(inputs.v.shape[2])
     if saves_states:
-        scan = dataclasses.replace(scan, pairs_chunks=kernel.pairs_chunks)
+        scan = dataclasses.replace(scan, pairs_chunks=problem.pairs_chunks)
         stored = problem.chunk_state_shapes(scan, inputs.v.shape[2], k_sum.shape[3] if options.normalize else None)
         wanted = wanted._replace(chunk_states=stored)
     if options.return_state:
@@ -253,7 +257,7 @@ def _scan_for_dv(problem: _Problem, d_out: jax.Array, d_final: State, delta: jax
         return problem.run(scan, arrays, wanted, problem.q_factors(delta))
 
     if d_final.k_sum is None:
-        scan = dataclasses.replace(scan, pairs_chunks=problem.kernel.pairs_chunks and saved.chunk_states is not None)
+        scan = dataclasses.replace(scan, pairs_chunks=problem.pairs_chunks and saved.chunk_states is not None)
         wanted = wanted._replace(chunk_states=problem.chunk_state_shapes(scan, heads, None))
         return problem.run(scan, arrays, wanted, problem.q_factors())
 
@@ -291,6 +295,7 @@ def _scan_for_dq(problem: _Problem, d_out: jax.Array, of_dv: ScanOutputs) -> Sca
     )
     wanted = ScanOutputs(_with_heads(inputs.q, inputs.heads), delta=problem.per_query if scan.computes_delta else None)
     if arrays.chunk_states is not None:
+        scan = dataclasses.replace(scan, pairs_chunks=problem.pairs_chunks)
         batch, time, key_heads, _ = inputs.k.shape
         chunks, cores = count_layout_chunks(problem.layout, time), options.backend.device.cores
         parts = split.count_group_parts(batch * chunks * key_heads, inputs.v.shape[2] // key_heads, cores)

@@ -144,7 +144,7 @@ class ScanKernel:
     padded_dim: Callable[[int], int]  # rounds a head dim up to one that a state may have
     takes_chunk_states: Callable[[Inputs, Options], bool]  # whether a gated call's gradients start from stored states
     sums_groups: bool  # whether it offers `Scan.group`
-    pairs_chunks: bool = False  # whether the gradients from stored states take `Scan.pairs_chunks`
+    max_dim_for_pairs: int = 0  # the largest V at which stored states take `Scan.pairs_chunks`
     max_dim_for_delta: int = 0  # the largest head dim at which it offers `Scan.computes_delta`
 
 
@@ -183,11 +183,6 @@ def begin_of(layout: Layout) -> jax.Array | None:
 def count_layout_chunks(layout: Layout, time: int) -> int:
     """The length of an axis of chunks of 64 tokens."""
     return count_chunks(time, layout.count) if isinstance(layout, RaggedBatch) else ceil_div(time, CHUNK)
-
-
-def count_layout_pairs(layout: Layout, time: int) -> int:
-    """The length of an axis of pairs of chunks. Each sequence of a ragged batch may end in a chunk with no partner."""
-    return ceil_div(count_layout_chunks(layout, time) + (layout.count + 1 if isinstance(layout, RaggedBatch) else 0), 2)
 
 
 def in_chunk_order(layout: Layout, scalars: jax.Array) -> jax.Array:

@@ -10,14 +10,14 @@ and streams the heads h of the group past them:
 
 So Q K^T and the two products with dP are computed once for the group, and dq and dk are stored once.
 
-Only every other S and dS' is stored, as `pairs.py` explains. A block finds the one that it lacks by a step of the scan
-over the other chunk of its pair, its partner. These use the partner's tokens and decays:
+With narrow values only every other S and dS' is stored, as `pairs.py` explains. A block then finds the one that it
+lacks by a step of the scan over the other chunk of its pair, its partner. These use the partner's tokens and decays:
 
     in a second chunk   S   = decay_chunk * S + K^T (decay_to_end * V)
     in a first chunk    dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
 
-Memory bounds its speed. The two blocks of a pair run side by side and read the same arrays, so one of them finds those
-in L2. No tile of the gradients is transposed: a token is a row, so its terms of dg are sums within a warp.
+Memory bounds its speed, and with pairs the latency of a step does. A pair's blocks read the same states side by side,
+so one finds them in L2. No tile of the gradients is transposed: a token is a row, so its terms of dg are a warp's sums.
 
     warpgroup   work                                        waits on                    arrives on
     producer    loads Q and K, then dO, V, S and dS'        released                    shared, loaded
@@ -28,8 +28,8 @@ in L2. No tile of the gradients is transposed: a token is a row, so its terms of
 One step, which is one head:
 
 1. The producer's copies land in a stage of the ring: `loaded`. The partner's V or dO lands beside it: `partner`.
-2. The dq and dk warpgroups overwrite the partner's state with the block's own: `rebuilt`. The dq warpgroup then starts
-   the partner's copies for the next head.
+2. In a pair, the dq and dk warpgroups overwrite the partner's state with the block's own: `rebuilt`. The dq warpgroup
+   then starts the partner's copies for the next head.
 3. The dq warpgroup adds dO S^T to its sum, and the dk warpgroup V dS'^T. They store their terms of dg: `summed`.
 4. Meanwhile the score warpgroup adds the head's dP to its sum, and computes the terms of dg that come from dP.
 5. It adds the other terms, and stores dg: `released`.
@@ -108,13 +108,13 @@ class _Partner(NamedTuple):
     values: Ref  # V or dO, of one head
     factors: Ref
     packing: Ref
+    loaded: Ref  # a barrier for the values and the factors
+    rebuilt: Ref
 
 
 class _Barriers(NamedTuple):
     shared: Ref
     cleared: Ref
-    partner: Ref
-    rebuilt: Ref
     summed: Ref  # one for each stage
     scored: Ref
     done: Ref
@@ -123,25 +123,30 @@ class _Barriers(NamedTuple):
 class _Buffers(NamedTuple):
     ring: Ring[_Stage]
     shared: _Shared
-    partner: _Partner
+    partner: _Partner | None
     scratch: Ref  # a tile for dP's terms of dg, and at last for dP
     token_terms: Ref  # [stages, 2, tokens]: q . dQ_inter and k . dK_inter
     state_terms: Ref  # [stages, 2, 64]: partial sums of S * dS'
     barriers: _Barriers
 
 
-def _buffers(shared: _Shared, arrays: _Stage, columns: int, depth: int) -> _Buffers:
+def _buffers(scan: Scan, shared: _Shared, arrays: _Stage, columns: int, depth: int) -> _Buffers:
     value_dim, factors = arrays.states[0].shape[3], arrays.factors.shape[3]
     tokens = tma.buffer_for(arrays.v, depth, CHUNK, value_dim)
     states = idioms.tiles((depth, 2, value_dim, columns), arrays.v.dtype)
     slots = _Stage(tokens, tokens, states, idioms.vectors(depth, factors))
     rows = tma.buffer_for(shared.q, CHUNK, columns)
     packing = None if shared.packing is None else idioms.vectors(len(ChunkMask))
+    shared_copies = 2 * tma.arrivals(shared.q, CHUNK, columns) + (packing is not None)
+    partner = None
+    if scan.pairs_chunks:
+        shared_copies += tma.arrivals(shared.q, CHUNK, columns) + (packing is not None)
+        values = tma.buffer_for(arrays.v, CHUNK, value_dim)
+        loaded = plgpu.Barrier(num_arrivals=tma.arrivals(arrays.v, CHUNK, value_dim) + 1)
+        partner = _Partner(rows, values, idioms.vectors(factors), packing, loaded, plgpu.Barrier(num_arrivals=2))
     barriers = _Barriers(
-        shared=plgpu.Barrier(num_arrivals=3 * tma.arrivals(shared.q, CHUNK, columns) + 2 * (packing is not None)),
+        shared=plgpu.Barrier(num_arrivals=shared_copies),
         cleared=plgpu.Barrier(),
-        partner=plgpu.Barrier(num_arrivals=tma.arrivals(arrays.v, CHUNK, value_dim) + 1),
-        rebuilt=plgpu.Barrier(num_arrivals=2),
         summed=plgpu.Barrier(num_arrivals=2, num_barriers=depth),
         scored=plgpu.Barrier(),
         done=plgpu.Barrier(num_arrivals=2),
@@ -149,7 +154,7 @@ def _buffers(shared: _Shared, arrays: _Stage, columns: int, depth: int) -> _Buff
     return _Buffers(
         ring_of(slots, copies=2 * tma.arrivals(arrays.v, CHUNK, value_dim) + 3, consumers=1),
         _Shared(rows, rows, packing),
-        _Partner(rows, tma.buffer_for(arrays.v, CHUNK, value_dim), idioms.vectors(factors), packing),
+        partner,
         scratch=idioms.tiles((CHUNK, CHUNK), jnp.bfloat16),
         token_terms=idioms.vectors(depth, 2),
         state_terms=idioms.vectors(depth, 2),
@@ -181,9 +186,9 @@ class _Block:
         self.steps = heads // self.sums
         parts = inputs.arrays.states[0].shape[4] // self.width
         self.row, self.sum, self.part, self.chunk = unravel(lax.axis_index("block"), batch, self.sums, parts, chunks)
-        sequence = None if inputs.schedule is None else inputs.schedule.of_chunk(self.row, self.chunk)
-        self.pair = Pair.of(sequence, self.chunk, chunks)
-        self.place, self.partner = (Chunk.of(sequence, self.row, chunk) for chunk in (self.chunk, self.pair.partner))
+        self.place = Chunk.at(inputs.schedule, self.row, self.chunk)
+        self.pair = Pair.of(self.chunk, chunks)  # These two are used only under `Scan.pairs_chunks`.
+        self.partner = Chunk.of(None, self.row, self.pair.partner)
 
     def head(self, step: jax.Array) -> jax.Array:
         return self.sum * self.steps + step
@@ -197,23 +202,72 @@ class _Block:
         lax.cond(self.pair.is_second, lambda: load(forward), lambda: load(reverse))
 
 
+def _own_tiles(stage: _Stage, side: int) -> list[tuple[pl.Slice, pl.Slice]]:
+    """Every other tile of 64 x 64 of a state."""
+    rows, columns = (map(block, range(size // WIDTH)) for size in stage.states.shape[1:])
+    return list(itertools.product(rows, columns))[side::2]
+
+
+# The scan's step over the partner
+
+
+def _load_partners_keys(this: _Block, partner: _Partner, barrier: Ref) -> None:
+    q, k, packing = this.inputs.shared
+    this.by_direction(lambda x: this.own_columns(x, this.partner).load(partner.keys, barrier), forward=k, reverse=q)
+    if packing is not None:
+        plgpu.copy_gmem_to_smem(packing.at[this.row, this.pair.partner], partner.packing, barrier)
+
+
+def _load_partners_values(this: _Block, step: jax.Array) -> None:
+    (d_out, v, _, factors), partner, head = this.inputs.arrays, this.for_tma.partner, this.head(step)
+    assert partner is not None
+    this.by_direction(
+        lambda x: this.partner.tile(x, head).load(partner.values, partner.loaded), forward=v, reverse=d_out
+    )
+    plgpu.copy_gmem_to_smem(factors.at[this.row, head, this.pair.partner], partner.factors, partner.loaded)
+
+
+def _step_over_partner(this: _Block, partner: _Partner, stage: _Stage, side: int) -> None:
+    """Advances this side's tiles of the partner's state, in place."""
+    is_second = this.pair.is_second
+    state = stage.states.at[jnp.where(is_second, 0, 1)]
+    weights = per_column(partner.factors.at[jnp.where(is_second, Factor.KEY_WEIGHT.value, Factor.QUERY_WEIGHT.value)])
+    weights *= jnp.where(is_second, 1.0, 1 / this.scan.scale)  # the scan for dv left the scale out of dS'
+    for rows, columns in _own_tiles(stage, side):
+        values = load_tile(transposed(partner.values.at[:, rows])) * weights
+        if partner.packing is not None:
+            values = jnp.where(per_column(partner.packing.at[ChunkMask.REAL]) > 0, values, 0.0)
+        tile = state.at[rows, columns]
+        decayed = load_tile(tile) * partner.factors[Factor.DECAY_CHUNK, 0]
+        # S = decay_chunk * S + K^T (decay_to_end * V), or dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
+        rebuilt = idioms.add_products(decayed, (idioms.narrow(values, tile.dtype), partner.keys.at[:, columns]))
+        tile[...] = rebuilt.astype(tile.dtype)
+
+
+def _rebuild_state(this: _Block, partner: _Partner, step: jax.Array, stage: _Stage, side: int) -> None:
+    """Step 2 of the timeline above."""
+    plgpu.barrier_wait(partner.loaded)
+    pl.when(this.pair.has_partner)(lambda: _step_over_partner(this, partner, stage, side))
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(partner.rebuilt)
+    plgpu.barrier_wait(partner.rebuilt)
+    if side == 0:
+        pl.when(step + 1 < this.steps)(lambda: _load_partners_values(this, step + 1))
+
+
 # The three roles
 
 
 def _producer(this: _Block) -> None:
     shared, arrays, ring = this.inputs.shared, this.inputs.arrays, this.for_tma.ring
     barrier, buffers = this.for_tma.barriers.shared, this.for_tma.shared
-    partner = this.for_tma.partner
     this.own_columns(shared.q, this.place).load(buffers.q, barrier)
     this.own_columns(shared.k, this.place).load(buffers.k, barrier)
-    this.by_direction(
-        lambda keys: this.own_columns(keys, this.partner).load(partner.keys, barrier),
-        forward=shared.k,
-        reverse=shared.q,
-    )
     if shared.packing is not None:
         plgpu.copy_gmem_to_smem(shared.packing.at[this.row, this.chunk], buffers.packing, barrier)
-        plgpu.copy_gmem_to_smem(shared.packing.at[this.row, this.pair.partner], partner.packing, barrier)
+    if (partner := this.for_tma.partner) is not None:
+        _load_partners_keys(this, partner, barrier)
+    stored = this.pair.number if this.scan.pairs_chunks else this.chunk
 
     @pl.loop(0, this.steps)
     def _(step: jax.Array) -> None:
@@ -222,7 +276,7 @@ def _producer(this: _Block) -> None:
         this.place.tile(arrays.d_out, head).load(stage.d_out, barrier)
         this.place.tile(arrays.v, head).load(stage.v, barrier)
         for index, array in enumerate(arrays.states):
-            view = array.at[this.row, this.pair.number, head, :, block(this.part, this.width)]
+            view = array.at[this.row, stored, head, :, block(this.part, this.width)]
             plgpu.copy_gmem_to_smem(view, stage.states.at[index], barrier)
         plgpu.copy_gmem_to_smem(arrays.factors.at[this.row, head, this.chunk], stage.factors, barrier)
 
@@ -235,7 +289,8 @@ def _score_warpgroup(this: _Block) -> None:
     plgpu.barrier_wait(barriers.shared)
     if packing is not None:
         zero_padding(packing, q, k)
-        zero_padding(buffers.partner.packing, buffers.partner.keys)
+        if buffers.partner is not None:
+            zero_padding(buffers.partner.packing, buffers.partner.keys)
     plgpu.barrier_arrive(barriers.cleared)
     query_key = idioms.product(q, transposed(k))
 
@@ -266,40 +321,6 @@ def _score_warpgroup(this: _Block) -> None:
     plgpu.barrier_arrive(barriers.scored)
 
 
-def _own_tiles(stage: _Stage, side: int) -> list[tuple[pl.Slice, pl.Slice]]:
-    """Every other tile of 64 x 64 of a state."""
-    rows, columns = (map(block, range(size // WIDTH)) for size in stage.states.shape[1:])
-    return list(itertools.product(rows, columns))[side::2]
-
-
-def _load_partner(this: _Block, step: jax.Array) -> None:
-    arrays, buffers, barrier = this.inputs.arrays, this.for_tma.partner, this.for_tma.barriers.partner
-    head = this.head(step)
-    this.by_direction(
-        lambda values: this.partner.tile(values, head).load(buffers.values, barrier),
-        forward=arrays.v,
-        reverse=arrays.d_out,
-    )
-    plgpu.copy_gmem_to_smem(arrays.factors.at[this.row, head, this.pair.partner], buffers.factors, barrier)
-
-
-def _rebuild_state(this: _Block, stage: _Stage, side: int) -> None:
-    """Takes the scan's step over the partner, in place."""
-    partner, is_second = this.buffers.partner, this.pair.is_second
-    state = stage.states.at[jnp.where(is_second, 0, 1)]
-    weights = per_column(partner.factors.at[jnp.where(is_second, Factor.KEY_WEIGHT.value, Factor.QUERY_WEIGHT.value)])
-    weights *= jnp.where(is_second, 1.0, 1 / this.scan.scale)  # the scan for dv left the scale out of dS'
-    for rows, columns in _own_tiles(stage, side):
-        values = load_tile(transposed(partner.values.at[:, rows])) * weights
-        if partner.packing is not None:
-            values = jnp.where(per_column(partner.packing.at[ChunkMask.REAL]) > 0, values, 0.0)
-        tile = state.at[rows, columns]
-        decayed = load_tile(tile) * partner.factors[Factor.DECAY_CHUNK, 0]
-        # S = decay_chunk * S + K^T (decay_to_end * V), or dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
-        rebuilt = idioms.add_products(decayed, (idioms.narrow(values, tile.dtype), partner.keys.at[:, columns]))
-        tile[...] = rebuilt.astype(tile.dtype)
-
-
 def _state_terms(stage: _Stage, side: int) -> jax.Array:
     """Partial sums of S * dS'."""
     total = plgpu.layout_cast(jnp.zeros(WIDTH, jnp.float32), idioms.PER_ROW)
@@ -313,21 +334,15 @@ def _gradient_warpgroup(this: _Block, side: int) -> None:
     buffers = this.buffers
     ring, (q, k, packing), barriers = buffers.ring, buffers.shared, buffers.barriers
     own, other = (k, q) if side else (q, k)
-    if side == 0:
-        _load_partner(this, jnp.int32(0))
+    if side == 0 and buffers.partner is not None:
+        _load_partners_values(this, jnp.int32(0))
     plgpu.barrier_wait(barriers.cleared)
 
     def add_head(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         ring.wait(step)
         stage, slot = ring.operand(step), ring.slot(step)
-        plgpu.barrier_wait(barriers.partner)
-        pl.when(this.pair.has_partner)(lambda: _rebuild_state(this, stage, side))
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(barriers.rebuilt)
-        plgpu.barrier_wait(barriers.rebuilt)
-        if side == 0:
-            pl.when(step + 1 < this.steps)(lambda: _load_partner(this, step + 1))
-
+        if buffers.partner is not None:
+            _rebuild_state(this, buffers.partner, step, stage, side)
         idioms.store_plain(buffers.state_terms.at[slot, side], _state_terms(stage, side))
         if side:  # the scan for dv left the scale out of dS'
             tokens, state = stage.v, stage.states.at[1]
@@ -377,7 +392,7 @@ def launch_gradients(
     batch, _, _, value_dim, key_dim = given.d_states.kv.shape
     columns = 2 * WIDTH if key_dim % (2 * WIDTH) == 0 and value_dim == WIDTH else WIDTH
     q, v = for_buffers((q, v), schedule, scan.backend)
-    buffers = next(filter(fits, (_buffers(shared._replace(q=q), arrays._replace(v=v), columns, n) for n in DEPTHS)))
+    buffers = next(filter(fits, (_buffers(scan, shared._replace(q=q), arrays._replace(v=v), columns, n) for n in DEPTHS)))
     gradient = jax.eval_shape(for_tma, wanted.out)
     outputs = as_partial_sums(wanted, factors, of_delta=0, of_dg=key_dim // columns)._replace(out=gradient, dk=gradient)
 

@@ -1,8 +1,8 @@
 """Which states are stored for `group_gradients.py`, which needs each chunk's S and dS'.
 
-Those states are most of the bytes that a training step moves. So a sequence's chunks are taken in pairs, and each scan
+Those states are most of the bytes that a training step moves. So a row's chunks are taken in pairs, and each scan
 stores only the state with which it enters a pair: the first chunk's S, and the second chunk's dS'. The gradient kernel
-finds the other two with one product each. A sequence's last chunk may have no partner, and then has both its states.
+finds the other two with one product each. A row's last chunk may have no partner, and then has both its states.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.chunked.mosaic.schedule import Sequence
+MAX_VALUE_DIM = 64  # With wider values, the products cost more time than the bytes save.
 
 
 class Pair(NamedTuple):
@@ -23,17 +23,10 @@ class Pair(NamedTuple):
     partner: jax.Array  # the other chunk, or else this one
 
     @staticmethod
-    def of(sequence: Sequence | None, chunk: jax.Array, chunks: int) -> "Pair":
-        """`sequence` is None outside a ragged batch, and `chunks` is the count in a row."""
-        if sequence is None:
-            number, first, end = jnp.int32(0), jnp.int32(0), jnp.int32(chunks)
-        else:
-            number, first, end = sequence.number, sequence.first_chunk, sequence.end_chunk
-        is_second = lax.rem(chunk - first, 2) == 1
-        has_partner = is_second | (chunk + 1 < end)
-        partner = jnp.where(is_second, chunk - 1, jnp.where(has_partner, chunk + 1, chunk))
-        # Each earlier sequence is given room for one more chunk, in case its count is odd.
-        return Pair(lax.div(first + number, 2) + lax.div(chunk - first, 2), is_second, has_partner, partner)
+    def of(chunk: jax.Array, chunks: int) -> "Pair":
+        is_second = lax.rem(chunk, 2) == 1
+        partner = jnp.where(is_second, chunk - 1, jnp.minimum(chunk + 1, chunks - 1))
+        return Pair(lax.div(chunk, 2), is_second, partner != chunk, partner)
 
     def is_stored(self, *, reverse: bool) -> jax.Array:
         """Whether a scan enters the pair at this chunk."""

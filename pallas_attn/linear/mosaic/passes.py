@@ -7,7 +7,7 @@ import jax
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.gpu.mosaic.idioms import WIDTH
 from pallas_attn.linear import passes
-from pallas_attn.linear.mosaic import gradients, group_gradients, normalize, pipeline
+from pallas_attn.linear.mosaic import gradients, group_gradients, normalize, pairs, pipeline
 from pallas_attn.linear.mosaic import scan as plain_scan
 from pallas_attn.linear.scan import Layout, Scan, ScanInputs, ScanKernel, ScanOutputs, Tiling
 
@@ -28,7 +28,7 @@ _KERNEL = ScanKernel(
     padded_dim=pipeline.padded_dim,
     takes_chunk_states=group_gradients.takes,
     sums_groups=False,
-    pairs_chunks=True,
+    max_dim_for_pairs=pairs.MAX_VALUE_DIM,
     max_dim_for_delta=normalize.MAX_HEAD_DIM,
 )
 

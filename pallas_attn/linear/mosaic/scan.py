@@ -378,7 +378,7 @@ def _read_and_store_state(step: StateStep[_Buffers], state: jax.Array, d_states:
     staging = idioms.select_buffers(this.buffers.own.staging, warpgroup())
     if this.scan.pairs_chunks:
         job = this.job
-        pair = Pair.of(job.sequence, job.chunk(step.index), chunks=this.inputs.arrays.factors.shape[2])
+        pair = Pair.of(job.chunk(step.index), chunks=this.inputs.arrays.factors.shape[2])
         destination = ChunkStates(d_states.kv.at[job.row, pair.number, job.head_of(d_states.kv.shape[2]), rows])
         return read_state(step, state, staging, destination, pair.is_stored(reverse=this.scan.reverse))
     descale = None if d_states.descale is None else this.of_chunk_states(d_states.descale, step.index).at[rows]
