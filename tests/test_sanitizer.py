@@ -16,7 +16,7 @@ from pallas_attn.testing.problems import Problem
 from tests.delta.problems import problem as delta_problem
 from tests.delta.problems import with_channel_gates
 from tests.latent import problems as latents
-from tests.linear.problems import NORMALISED
+from tests.linear.problems import NORMALISED, with_shared_keys
 from tests.linear.problems import problem as linear_problem
 from tests.softmax.problems import in_pages
 from tests.softmax.problems import problem as softmax_problem
@@ -38,6 +38,8 @@ def linear():
     arrays = linear_problem(131, **SIZES, gated=True, states=(2,), sums=True)
     yield Problem(pa.linear_attention, arrays, IDS, NORMALISED | {"return_state": True, "max_segments": 2})
     yield Problem(pa.linear_attention, linear_problem(1601), {}, {})  # split across SMs
+    grouped = linear_problem(131, **SIZES | {"key_heads": 3, "value_dim": 40}, gated=True)
+    yield Problem(pa.linear_attention, with_shared_keys(grouped, 1), IDS, {})  # Mamba-2's heads
 
 
 def channels():

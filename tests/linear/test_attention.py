@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from unittest import mock
 
 import chex
@@ -155,28 +156,29 @@ def test_two_heads_in_a_block_and_their_groups_gradients(monkeypatch):
     small = dataclasses.replace(dispatch.current_device(), cores=1)
     monkeypatch.setattr(dispatch, "current_device", lambda *_: small)
     inputs = with_shared_keys(problem(70, key_heads=4, heads=4, key_dim=128, gated=True, states=()), 1)
-    ids = ids_from([(1, 30), (0, 3), (2, 37)])
+    ids = ids_from([(1, 30), (0, 3), (2, 33), (0, 2), (2, 2)])
     for name in "qkv":
         inputs[name][ids == 0] = np.nan
     assert_matches("mosaic", attention, inputs, segment_ids=ids, return_state=True)
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize("kind", ["a last chunk alone", "ragged", "split"])
-def test_a_group_stores_one_state_for_each_pair_of_chunks(monkeypatch, kind):
-    """The gates are weak, so that a state that was rebuilt wrongly would still show a chunk later."""
-    ragged = {"cu_seqlens": np.int32([0, 5, 135, 135, 205])} if kind == "ragged" else {}
-    if kind == "split":  # the second part starts in the middle of a pair
-        monkeypatch.setattr(split, "count_parts", lambda *_: 2)
-    time = {"a last chunk alone": 150, "ragged": 210, "split": 330}[kind]
-    inputs = with_shared_keys(problem(time, key_heads=3, heads=3, gated=True, states=(4,) if ragged else ()), 1)
+@pytest.mark.parametrize(("time", "parts"), [(150, 1), (330, 2)])
+def test_a_group_stores_one_state_for_each_pair_of_chunks(monkeypatch, time, parts):
+    """The last chunk has no partner, or the second part starts within a pair. Weak gates let a wrong state show."""
+    monkeypatch.setattr(split, "count_parts", lambda *_: parts)
+    inputs = with_shared_keys(problem(time, key_heads=4, heads=4, gated=True, states=()), 1)
     inputs["g"] /= 8
-    if ragged:
-        inputs["initial_state"] = pa.LinearState(inputs["initial_state"].kv[0], None)
-    assert_matches("mosaic", attention, inputs, return_state=True, **ragged)
-    if kind == "split":
-        _, pull = jax.eval_shape(lambda: jax.vjp(lambda arrays: on("mosaic", attention)(**arrays), inputs))
-        assert (1, 3, 3, 64, 64) in [array.shape for array in jax.tree.leaves(pull)]
+    assert_matches("mosaic", attention, inputs, return_state=True)
+    _, pull = jax.eval_shape(lambda: jax.vjp(lambda arrays: on("mosaic", attention)(**arrays), inputs))
+    assert (1, math.ceil(time / 128), 4, 64, 64) in [array.shape for array in jax.tree.leaves(pull)]
+
+
+@pytest.mark.mosaic
+def test_a_group_in_a_ragged_batch():
+    inputs = with_shared_keys(problem(140, key_heads=3, heads=3, gated=True, states=(3,)), 1)
+    inputs["initial_state"] = pa.LinearState(inputs["initial_state"].kv[0], None)
+    assert_matches("mosaic", attention, inputs, return_state=True, cu_seqlens=np.int32([0, 5, 5, 135]))
 
 
 @pytest.mark.mosaic

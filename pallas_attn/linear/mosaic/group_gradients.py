@@ -16,20 +16,20 @@ lacks by a step of the scan over the other chunk of its pair, its partner. These
     in a second chunk   S   = decay_chunk * S + K^T (decay_to_end * V)
     in a first chunk    dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
 
-Memory bounds its speed, and with pairs the latency of a step does. A pair's blocks read the same states side by side,
-so one finds them in L2. No tile of the gradients is transposed: a token is a row, so its terms of dg are a warp's sums.
+Memory bounds its speed. The blocks of a pair read the same states side by side, so one of them finds those in L2. No
+tile of the gradients is transposed: a token is a row, so its terms of dg are sums within a warp.
 
-    warpgroup   work                                        waits on                    arrives on
-    producer    loads Q and K, then dO, V, S and dS'        released                    shared, loaded
-    score       Q K^T; each head's dP and dg                shared, loaded, summed      cleared, released, scored
-    dq; dk      half of the missing state each; each one's  cleared, loaded, partner,   rebuilt, summed, done
-                sum over the heads, and its terms of dg     rebuilt, scored, done
+    warpgroup   work                                          waits on                     arrives on
+    producer    loads Q and K, then dO, V, S and dS' by TMA;  released; in a pair also     shared, loaded; in a
+                in a pair, the step over the partner          shared and loaded            pair also rebuilt
+    score       Q K^T; each head's dP and dg                  shared, loaded, summed       cleared, released, scored
+    dq; dk      each one's sum over the heads, and its        cleared, loaded, rebuilt,    summed, done
+                terms of dg; half of sum(S * dS') each        scored, done
 
 One step, which is one head:
 
-1. The producer's copies land in a stage of the ring: `loaded`. The partner's V or dO lands beside it: `partner`.
-2. In a pair, the dq and dk warpgroups overwrite the partner's state with the block's own: `rebuilt`. The dq warpgroup
-   then starts the partner's copies for the next head.
+1. The producer's copies land in a stage of the ring: `loaded`.
+2. In a pair, the producer overwrites the partner's state with the block's own, one head ahead of the others: `rebuilt`.
 3. The dq warpgroup adds dO S^T to its sum, and the dk warpgroup V dS'^T. They store their terms of dg: `summed`.
 4. Meanwhile the score warpgroup adds the head's dP to its sum, and computes the terms of dg that come from dP.
 5. It adds the other terms, and stores dg: `released`.
@@ -109,7 +109,7 @@ class _Partner(NamedTuple):
     factors: Ref
     packing: Ref
     loaded: Ref  # a barrier for the values and the factors
-    rebuilt: Ref
+    rebuilt: Ref  # a barrier for each stage
 
 
 class _Barriers(NamedTuple):
@@ -143,7 +143,7 @@ def _buffers(scan: Scan, shared: _Shared, arrays: _Stage, columns: int, depth: i
         shared_copies += tma.arrivals(shared.q, CHUNK, columns) + (packing is not None)
         values = tma.buffer_for(arrays.v, CHUNK, value_dim)
         loaded = plgpu.Barrier(num_arrivals=tma.arrivals(arrays.v, CHUNK, value_dim) + 1)
-        partner = _Partner(rows, values, idioms.vectors(factors), packing, loaded, plgpu.Barrier(num_arrivals=2))
+        partner = _Partner(rows, values, idioms.vectors(factors), packing, loaded, plgpu.Barrier(num_barriers=depth))
     barriers = _Barriers(
         shared=plgpu.Barrier(num_arrivals=shared_copies),
         cleared=plgpu.Barrier(),
@@ -202,12 +202,6 @@ class _Block:
         lax.cond(self.pair.is_second, lambda: load(forward), lambda: load(reverse))
 
 
-def _own_tiles(stage: _Stage, side: int) -> list[tuple[pl.Slice, pl.Slice]]:
-    """Every other tile of 64 x 64 of a state."""
-    rows, columns = (map(block, range(size // WIDTH)) for size in stage.states.shape[1:])
-    return list(itertools.product(rows, columns))[side::2]
-
-
 # The scan's step over the partner
 
 
@@ -227,58 +221,70 @@ def _load_partners_values(this: _Block, step: jax.Array) -> None:
     plgpu.copy_gmem_to_smem(factors.at[this.row, head, this.pair.partner], partner.factors, partner.loaded)
 
 
-def _step_over_partner(this: _Block, partner: _Partner, stage: _Stage, side: int) -> None:
-    """Advances this side's tiles of the partner's state, in place."""
+def _step_over_partner(this: _Block, partner: _Partner, stage: _Stage) -> None:
+    """Overwrites the partner's state with the block's own."""
     is_second = this.pair.is_second
-    state = stage.states.at[jnp.where(is_second, 0, 1)]
     weights = per_column(partner.factors.at[jnp.where(is_second, Factor.KEY_WEIGHT.value, Factor.QUERY_WEIGHT.value)])
     weights *= jnp.where(is_second, 1.0, 1 / this.scan.scale)  # the scan for dv left the scale out of dS'
-    for rows, columns in _own_tiles(stage, side):
-        values = load_tile(transposed(partner.values.at[:, rows])) * weights
-        if partner.packing is not None:
-            values = jnp.where(per_column(partner.packing.at[ChunkMask.REAL]) > 0, values, 0.0)
-        tile = state.at[rows, columns]
-        decayed = load_tile(tile) * partner.factors[Factor.DECAY_CHUNK, 0]
+    values = (load_tile(transposed(partner.values)) * weights).astype(partner.values.dtype)
+    for tile, keys in zip(strips(stage.states.at[jnp.where(is_second, 0, 1)]), strips(partner.keys), strict=True):
         # S = decay_chunk * S + K^T (decay_to_end * V), or dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
-        rebuilt = idioms.add_products(decayed, (idioms.narrow(values, tile.dtype), partner.keys.at[:, columns]))
-        tile[...] = rebuilt.astype(tile.dtype)
+        state = idioms.add_products(load_tile(tile) * partner.factors[Factor.DECAY_CHUNK, 0], (values, keys))
+        tile[...] = state.astype(tile.dtype)
 
 
-def _rebuild_state(this: _Block, partner: _Partner, step: jax.Array, stage: _Stage, side: int) -> None:
+def _rebuild_state(this: _Block, step: jax.Array) -> None:
     """Step 2 of the timeline above."""
+    ring, partner = this.buffers.ring, this.buffers.partner
+    assert partner is not None
+    ring.wait(step)
     plgpu.barrier_wait(partner.loaded)
-    pl.when(this.pair.has_partner)(lambda: _step_over_partner(this, partner, stage, side))
+    if partner.packing is not None:
+        zero_padding(partner.packing, partner.values)
+    pl.when(this.pair.has_partner)(lambda: _step_over_partner(this, partner, ring.operand(step)))
     plgpu.commit_smem()
-    plgpu.barrier_arrive(partner.rebuilt)
-    plgpu.barrier_wait(partner.rebuilt)
-    if side == 0:
-        pl.when(step + 1 < this.steps)(lambda: _load_partners_values(this, step + 1))
+    plgpu.barrier_arrive(partner.rebuilt.at[ring.slot(step)])
+    pl.when(step + 1 < this.steps)(lambda: _load_partners_values(this, step + 1))
 
 
 # The three roles
 
 
+def _load_head(this: _Block, step: jax.Array) -> None:
+    arrays, ring = this.inputs.arrays, this.for_tma.ring
+    stored = this.pair.number if this.scan.pairs_chunks else this.chunk
+    ring.wait_for_release(step - ring.depth)
+    stage, barrier, head = ring.at(step), ring.barrier(step), this.head(step)
+    this.place.tile(arrays.d_out, head).load(stage.d_out, barrier)
+    this.place.tile(arrays.v, head).load(stage.v, barrier)
+    for index, array in enumerate(arrays.states):
+        view = array.at[this.row, stored, head, :, block(this.part, this.width)]
+        plgpu.copy_gmem_to_smem(view, stage.states.at[index], barrier)
+    plgpu.copy_gmem_to_smem(arrays.factors.at[this.row, head, this.chunk], stage.factors, barrier)
+
+
 def _producer(this: _Block) -> None:
-    shared, arrays, ring = this.inputs.shared, this.inputs.arrays, this.for_tma.ring
+    shared, ring, partner = this.inputs.shared, this.for_tma.ring, this.for_tma.partner
     barrier, buffers = this.for_tma.barriers.shared, this.for_tma.shared
     this.own_columns(shared.q, this.place).load(buffers.q, barrier)
     this.own_columns(shared.k, this.place).load(buffers.k, barrier)
     if shared.packing is not None:
         plgpu.copy_gmem_to_smem(shared.packing.at[this.row, this.chunk], buffers.packing, barrier)
-    if (partner := this.for_tma.partner) is not None:
+    if partner is None:
+        pl.loop(0, this.steps)(functools.partial(_load_head, this))
+    else:
         _load_partners_keys(this, partner, barrier)
-    stored = this.pair.number if this.scan.pairs_chunks else this.chunk
+        _load_partners_values(this, jnp.int32(0))
+        ahead = min(ring.depth - 1, this.steps)
+        pl.loop(0, ahead)(functools.partial(_load_head, this))
+        plgpu.barrier_wait(barrier)
+        if partner.packing is not None:
+            zero_padding(partner.packing, tma.tiled(partner.keys))
 
-    @pl.loop(0, this.steps)
-    def _(step: jax.Array) -> None:
-        ring.wait_for_release(step - ring.depth)
-        stage, barrier, head = ring.at(step), ring.barrier(step), this.head(step)
-        this.place.tile(arrays.d_out, head).load(stage.d_out, barrier)
-        this.place.tile(arrays.v, head).load(stage.v, barrier)
-        for index, array in enumerate(arrays.states):
-            view = array.at[this.row, stored, head, :, block(this.part, this.width)]
-            plgpu.copy_gmem_to_smem(view, stage.states.at[index], barrier)
-        plgpu.copy_gmem_to_smem(arrays.factors.at[this.row, head, this.chunk], stage.factors, barrier)
+        @pl.loop(0, this.steps)
+        def _(step: jax.Array) -> None:
+            _rebuild_state(this, step)
+            pl.when(step + ahead < this.steps)(lambda: _load_head(this, step + ahead))
 
     ring.drain(this.steps, ring.depth)
 
@@ -289,8 +295,6 @@ def _score_warpgroup(this: _Block) -> None:
     plgpu.barrier_wait(barriers.shared)
     if packing is not None:
         zero_padding(packing, q, k)
-        if buffers.partner is not None:
-            zero_padding(buffers.partner.packing, buffers.partner.keys)
     plgpu.barrier_arrive(barriers.cleared)
     query_key = idioms.product(q, transposed(k))
 
@@ -322,9 +326,10 @@ def _score_warpgroup(this: _Block) -> None:
 
 
 def _state_terms(stage: _Stage, side: int) -> jax.Array:
-    """Partial sums of S * dS'."""
+    """Partial sums of S * dS' over every other tile of 64 x 64."""
+    rows, columns = (map(block, range(size // WIDTH)) for size in stage.states.shape[1:])
     total = plgpu.layout_cast(jnp.zeros(WIDTH, jnp.float32), idioms.PER_ROW)
-    for place in _own_tiles(stage, side):
+    for place in list(itertools.product(rows, columns))[side::2]:
         total += (load_tile(stage.states.at[0, *place]) * load_tile(stage.states.at[1, *place])).sum(1)
     return total
 
@@ -334,15 +339,13 @@ def _gradient_warpgroup(this: _Block, side: int) -> None:
     buffers = this.buffers
     ring, (q, k, packing), barriers = buffers.ring, buffers.shared, buffers.barriers
     own, other = (k, q) if side else (q, k)
-    if side == 0 and buffers.partner is not None:
-        _load_partners_values(this, jnp.int32(0))
     plgpu.barrier_wait(barriers.cleared)
 
     def add_head(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         ring.wait(step)
         stage, slot = ring.operand(step), ring.slot(step)
         if buffers.partner is not None:
-            _rebuild_state(this, buffers.partner, step, stage, side)
+            plgpu.barrier_wait(buffers.partner.rebuilt.at[slot])
         idioms.store_plain(buffers.state_terms.at[slot, side], _state_terms(stage, side))
         if side:  # the scan for dv left the scale out of dS'
             tokens, state = stage.v, stage.states.at[1]
@@ -352,13 +355,13 @@ def _gradient_warpgroup(this: _Block, side: int) -> None:
             weights = load_vector(stage.factors.at[Factor.QUERY_WEIGHT])
         terms, sums = [], []
         for total, columns, primal in zip(totals, strips(state), strips(own), strict=True):
-            # dO S^T, or V dS'^T
-            tile = idioms.product(tokens, columns)
+            # scale * decay_from_start * dO S^T, or decay_to_end * V dS'^T. Without the barrier, the sums spill.
+            tile = lax.optimization_barrier(idioms.product(tokens, columns) * spread(weights))
             if packing is not None:
                 tile = jnp.where(per_row(packing.at[ChunkMask.REAL]) > 0, tile, 0.0)
             terms.append((tile * load_tile(primal)).sum(1))
-            sums.append(total + tile * spread(weights))
-        idioms.store_plain(buffers.token_terms.at[slot, side], functools.reduce(operator.add, terms) * weights)
+            sums.append(total + tile)
+        idioms.store_plain(buffers.token_terms.at[slot, side], functools.reduce(operator.add, terms))
         plgpu.commit_smem()
         plgpu.barrier_arrive(barriers.summed.at[slot])
         return sums
@@ -392,15 +395,18 @@ def launch_gradients(
     batch, _, _, value_dim, key_dim = given.d_states.kv.shape
     columns = 2 * WIDTH if key_dim % (2 * WIDTH) == 0 and value_dim == WIDTH else WIDTH
     q, v = for_buffers((q, v), schedule, scan.backend)
-    buffers = next(filter(fits, (_buffers(scan, shared._replace(q=q), arrays._replace(v=v), columns, n) for n in DEPTHS)))
+    buffers = next(
+        filter(fits, (_buffers(scan, shared._replace(q=q), arrays._replace(v=v), columns, n) for n in DEPTHS))
+    )
     gradient = jax.eval_shape(for_tma, wanted.out)
     outputs = as_partial_sums(wanted, factors, of_delta=0, of_dg=key_dim // columns)._replace(out=gradient, dk=gradient)
 
     def body(inputs: _KernelInputs, outputs: ScanOutputs, buffers: _Buffers) -> None:
         this = _Block(scan, inputs, outputs, buffers)
-        sides = (Role(functools.partial(_gradient_warpgroup, this, side), 160) for side in range(2))
+        for_side, for_score, for_producer = (136, 152, 88) if scan.pairs_chunks else (160, 168, 24)
+        sides = (Role(functools.partial(_gradient_warpgroup, this, side), for_side) for side in range(2))
         score, producer = (functools.partial(role, this) for role in (_score_warpgroup, _producer))
-        take_roles(*sides, Role(score, 168), Role(producer, 24))
+        take_roles(*sides, Role(score, for_score), Role(producer, for_producer))
 
     blocks = batch * factors.shape[2] * gradient.shape[2] * (key_dim // columns)
     inputs = _KernelInputs(shared, arrays, schedule)
