@@ -38,8 +38,9 @@ def linear():
     arrays = linear_problem(131, **SIZES, gated=True, states=(2,), sums=True)
     yield Problem(pa.linear_attention, arrays, IDS, NORMALISED | {"return_state": True, "max_segments": 2})
     yield Problem(pa.linear_attention, linear_problem(1601), {}, {})  # split across SMs
-    grouped = linear_problem(131, **SIZES | {"key_heads": 3, "value_dim": 40}, gated=True)
-    yield Problem(pa.linear_attention, with_shared_keys(grouped, 1), IDS, {})  # Mamba-2's heads
+    for time, layout in (131, IDS), (192, {}):  # Mamba-2's heads
+        grouped = linear_problem(time, **SIZES | {"key_heads": 3, "value_dim": 40}, gated=True)
+        yield Problem(pa.linear_attention, with_shared_keys(grouped, 1), layout, {})
 
 
 def channels():

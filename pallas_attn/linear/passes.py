@@ -32,6 +32,7 @@ from jax.typing import DTypeLike
 
 from pallas_attn.chunked import ragged
 from pallas_attn.chunked.decay import floored
+from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch
 from pallas_attn.chunked.recurrence import in_chunks, on_kernels, on_ragged_kernels
 from pallas_attn.core.arrays import ceil_div, chunked, resize, shape_of, sum_groups
@@ -112,8 +113,13 @@ class _Problem:
 
     @property
     def pairs_chunks(self) -> bool:
-        """Whether a call that stores S does so for each pair of chunks. In a ragged batch that would not pay."""
-        return self.inputs.v.shape[3] <= self.kernel.max_dim_for_pairs and not isinstance(self.layout, RaggedBatch)
+        """Whether a call that stores S does so for each pair of chunks.
+
+        With padding or a ragged batch, the kernels have more to compute, and fewer bytes would not make them faster.
+        """
+        _, time, _, value_dim = self.inputs.v.shape
+        has_whole_chunks = time % CHUNK == 0 and not isinstance(self.layout, RaggedBatch) and self.layout.real is None
+        return has_whole_chunks and value_dim <= self.kernel.max_dim_for_pairs
 
     @property
     def reverse_heads(self) -> int:

@@ -156,18 +156,18 @@ def test_two_heads_in_a_block_and_their_groups_gradients(monkeypatch):
     small = dataclasses.replace(dispatch.current_device(), cores=1)
     monkeypatch.setattr(dispatch, "current_device", lambda *_: small)
     inputs = with_shared_keys(problem(70, key_heads=4, heads=4, key_dim=128, gated=True, states=()), 1)
-    ids = ids_from([(1, 30), (0, 3), (2, 33), (0, 2), (2, 2)])
+    ids = ids_from([(1, 30), (0, 3), (2, 37)])
     for name in "qkv":
         inputs[name][ids == 0] = np.nan
     assert_matches("mosaic", attention, inputs, segment_ids=ids, return_state=True)
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize(("time", "parts"), [(150, 1), (330, 2)])
-def test_a_group_stores_one_state_for_each_pair_of_chunks(monkeypatch, time, parts):
+@pytest.mark.parametrize(("time", "parts", "dim"), [(192, 1, 40), (384, 2, 64)])
+def test_a_group_stores_one_state_for_each_pair_of_chunks(monkeypatch, time, parts, dim):
     """The last chunk has no partner, or the second part starts within a pair. Weak gates let a wrong state show."""
     monkeypatch.setattr(split, "count_parts", lambda *_: parts)
-    inputs = with_shared_keys(problem(time, key_heads=4, heads=4, gated=True, states=()), 1)
+    inputs = with_shared_keys(problem(time, key_heads=4, heads=4, key_dim=dim, value_dim=dim, gated=True, states=()), 1)
     inputs["g"] /= 8
     assert_matches("mosaic", attention, inputs, return_state=True)
     _, pull = jax.eval_shape(lambda: jax.vjp(lambda arrays: on("mosaic", attention)(**arrays), inputs))
@@ -190,7 +190,7 @@ def test_the_groups_gradients_on_a_shard_of_few_heads(monkeypatch, heads):
     monkeypatch.setattr(group_gradients, "_FEWEST_HEADS", 1)
     launch = mock.Mock(wraps=group_gradients.launch_gradients)
     monkeypatch.setattr(group_gradients, "launch_gradients", launch)
-    inputs = with_shared_keys(problem(75, key_heads=heads, heads=heads, gated=True), 1)
+    inputs = with_shared_keys(problem(128, key_heads=heads, heads=heads, gated=True), 1)
     assert_matches("mosaic", attention, inputs)
     assert launch.called
 

@@ -156,6 +156,7 @@ class _Check:
             pl.when(step == self._start)(lambda: store_plain(tail_norms, _column_norms(state)))
 
         state = advance(state, watch)
+        plgpu.commit_smem()  # Without a tail, the norms were stored after the last step's barrier.
         log_bound = jnp.log(load_vector(tail_norms)) + per_column(self._log_factor).sum(1)
         holds = jnp.where(self._has_tail, jnp.exp(log_bound), 0.0) <= _tolerance(dtype) * _column_norms(state)
         # The warps combine their columns' results through shared memory.

@@ -10,14 +10,15 @@ and streams the heads h of the group past them:
 
 So Q K^T and the two products with dP are computed once for the group, and dq and dk are stored once.
 
-With narrow values only every other S and dS' is stored, as `pairs.py` explains. A block then finds the one that it
+Under `Scan.pairs_chunks`, only every other S and dS' is stored: see `pairs.py`. A block then finds the one that it
 lacks by a step of the scan over the other chunk of its pair, its partner. These use the partner's tokens and decays:
 
     in a second chunk   S   = decay_chunk * S + K^T (decay_to_end * V)
     in a first chunk    dS' = decay_chunk * dS' + Q^T (decay_from_start * dO)
 
-Memory bounds its speed. The blocks of a pair read the same states side by side, so one of them finds those in L2. No
-tile of the gradients is transposed: a token is a row, so its terms of dg are sums within a warp.
+Without pairs, memory bounds its speed: two thirds of a step's bytes are S and dS'. The blocks of a pair read the same
+states side by side, so one of them finds those in L2, and the instructions bound the speed. No tile of the gradients is
+transposed: a token is a row, so its terms of dg are sums within a warp.
 
     warpgroup   work                                          waits on                     arrives on
     producer    loads Q and K, then dO, V, S and dS' by TMA;  released; in a pair also     shared, loaded; in a
@@ -107,7 +108,6 @@ class _Partner(NamedTuple):
     keys: Ref  # K or Q, for all heads
     values: Ref  # V or dO, of one head
     factors: Ref
-    packing: Ref
     loaded: Ref  # a barrier for the values and the factors
     rebuilt: Ref  # a barrier for each stage
 
@@ -140,10 +140,10 @@ def _buffers(scan: Scan, shared: _Shared, arrays: _Stage, columns: int, depth: i
     shared_copies = 2 * tma.arrivals(shared.q, CHUNK, columns) + (packing is not None)
     partner = None
     if scan.pairs_chunks:
-        shared_copies += tma.arrivals(shared.q, CHUNK, columns) + (packing is not None)
+        shared_copies += tma.arrivals(shared.q, CHUNK, columns)
         values = tma.buffer_for(arrays.v, CHUNK, value_dim)
         loaded = plgpu.Barrier(num_arrivals=tma.arrivals(arrays.v, CHUNK, value_dim) + 1)
-        partner = _Partner(rows, values, idioms.vectors(factors), packing, loaded, plgpu.Barrier(num_barriers=depth))
+        partner = _Partner(rows, values, idioms.vectors(factors), loaded, plgpu.Barrier(num_barriers=depth))
     barriers = _Barriers(
         shared=plgpu.Barrier(num_arrivals=shared_copies),
         cleared=plgpu.Barrier(),
@@ -206,10 +206,8 @@ class _Block:
 
 
 def _load_partners_keys(this: _Block, partner: _Partner, barrier: Ref) -> None:
-    q, k, packing = this.inputs.shared
+    q, k, _ = this.inputs.shared
     this.by_direction(lambda x: this.own_columns(x, this.partner).load(partner.keys, barrier), forward=k, reverse=q)
-    if packing is not None:
-        plgpu.copy_gmem_to_smem(packing.at[this.row, this.pair.partner], partner.packing, barrier)
 
 
 def _load_partners_values(this: _Block, step: jax.Array) -> None:
@@ -239,8 +237,6 @@ def _rebuild_state(this: _Block, step: jax.Array) -> None:
     assert partner is not None
     ring.wait(step)
     plgpu.barrier_wait(partner.loaded)
-    if partner.packing is not None:
-        zero_padding(partner.packing, partner.values)
     pl.when(this.pair.has_partner)(lambda: _step_over_partner(this, partner, ring.operand(step)))
     plgpu.commit_smem()
     plgpu.barrier_arrive(partner.rebuilt.at[ring.slot(step)])
@@ -278,8 +274,6 @@ def _producer(this: _Block) -> None:
         ahead = min(ring.depth - 1, this.steps)
         pl.loop(0, ahead)(functools.partial(_load_head, this))
         plgpu.barrier_wait(barrier)
-        if partner.packing is not None:
-            zero_padding(partner.packing, tma.tiled(partner.keys))
 
         @pl.loop(0, this.steps)
         def _(step: jax.Array) -> None:
