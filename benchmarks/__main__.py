@@ -33,7 +33,7 @@ _IN_A_FULL_RUN = {
     "torch": "S6 S8 D2",
     "fa2": "S1 S4",
     "fa3": "S1 S4 S11 D1 D1-fp8 D5 D6 D7 D8",
-    "fa3_jax": "S1 S2",
+    "fa3_jax": "S1",
     "tokamax": "S1 S13",
     "flex": "S12 S12-range",
 }

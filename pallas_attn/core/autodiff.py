@@ -202,11 +202,12 @@ def run_kernels(
         return mapped_together(outputs)
 
     def run_forward(inputs: Inputs, layout: Layout) -> tuple[Outputs, tuple[Inputs, Layout, Residuals]]:
-        outputs, residuals = forward(inputs, layout).tree()
+        # The names come last, so that a checkpoint can drop an output that nothing uses.
+        outputs, residuals = mapped_together(forward(inputs, layout)).tree()
         if options.backend.debugs_nans:
             residuals = jax.tree.map(_without_stale_nans, residuals)
         outputs, residuals = named(options.backend.residual_name, (outputs, residuals))
-        return mapped_together(outputs), (passes.needed_inputs(inputs), layout, residuals)
+        return outputs, (passes.needed_inputs(inputs), layout, residuals)
 
     def run_backward(saved: tuple[Inputs, Layout, Residuals], cotangents: Outputs) -> tuple[Inputs, None]:
         return backward(*saved, cotangents), None
