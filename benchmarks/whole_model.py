@@ -48,6 +48,8 @@ CONFIG: dict[str, Any] = {
 }
 TOKENS = 4096  # of the prompt, and of each row in training
 ROWS = 4
+# On `xla`, the training step has so many matrix products that XLA's autotuner takes minutes.
+_CUBLAS_ALONE: jax.stages.CompilerOptions = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 Figures = dict[str, Any]
 
 
@@ -134,8 +136,9 @@ def training(folder: pathlib.Path, implementation: str | None) -> Figures:
     optimizer = finetune.adamw(model, 2e-5, 100, 0.01)
     shapes = jax.eval_shape(lambda model: (model, optimizer.init(model), batch), model)
     initial_state = jax.jit(optimizer.init).lower(shapes[0]).compile()
+    lowered = jax.jit(functools.partial(finetune.step, optimizer), donate_argnums=(0, 1)).lower(*shapes)
     with turns.sharing_the_gpu():
-        update = jax.jit(functools.partial(finetune.step, optimizer), donate_argnums=(0, 1)).lower(*shapes).compile()
+        update = lowered.compile(_CUBLAS_ALONE if implementation == "xla" else None)
 
     with turns.alone_on_the_gpu():
         model, batch = jax.device_put((model, batch), jax.devices()[0])
