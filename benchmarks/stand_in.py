@@ -9,7 +9,6 @@ how they rank, but not how long that card takes.
 
 import argparse
 import dataclasses
-import importlib.util
 import os
 import runpy
 import sys
@@ -30,6 +29,7 @@ def stand_in_for(capability: int) -> None:
     """Changes the whole process, and must come before its first kernel is traced."""
     os.environ["DISABLE_MMA_V3"] = "1"
     from pallas_attn.core import device
+    from pallas_attn.gpu.triton.compilers import import_jax_triton
 
     real = device.describe
 
@@ -38,7 +38,7 @@ def stand_in_for(capability: int) -> None:
 
     device.describe = describe  # type: ignore[assignment]
 
-    if importlib.util.find_spec("jax_triton"):
+    if import_jax_triton() is None:
         import jax_triton
 
         call = jax_triton.triton_call

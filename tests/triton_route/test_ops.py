@@ -1,5 +1,6 @@
 """Every op through jax-triton: its choice, its numbers, JAX's transformations, and the machine code."""
 
+import subprocess
 import sys
 
 import jax
@@ -158,3 +159,25 @@ def test_no_kernel_spills_or_waits_much_more_than_on_jaxs_back_end(target, name,
         peers = [peer for peer in own if peer.name.startswith(report.name)]
         assert report.spilled_bytes <= 1.25 * max(peer.spilled_bytes for peer in peers) + 256, (report, peers)
         assert report.blocking_loads <= 1.25 * max(peer.blocking_loads for peer in peers) + 2, (report, peers)
+
+
+@needs_jax_triton
+@pytest.mark.parametrize("cache", [None, "elsewhere"])
+@pytest.mark.parametrize(
+    "importing",
+    [
+        "from tests.triton_route.test_ops import lower_a_kernel; lower_a_kernel()",
+        "from benchmarks.stand_in import stand_in_for; stand_in_for(80)",
+    ],
+)
+def test_tritons_cache_stays_where_it_was(monkeypatch, importing, cache):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    if cache:
+        monkeypatch.setenv("TRITON_CACHE_DIR", cache)
+    program = f"import os, sys; {importing}; print('jax_triton' in sys.modules, os.environ.get('TRITON_CACHE_DIR'))"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout == f"True {cache}\n", run.stderr
+
+
+def lower_a_kernel():
+    lower_for(80, lambda arrays: pa.linear_attention(**arrays, implementation="jax_triton"), PROBLEMS["linear"].arrays)

@@ -6,6 +6,7 @@ JAX's own back end exists up to jax 0.12.1, and knows GPUs by their names. jax-t
 import concurrent.futures
 import functools
 import importlib
+import os
 from types import ModuleType
 
 import jax
@@ -44,6 +45,17 @@ def takes_own_back_end(backend: Backend) -> bool:
     return backend.compiler is Compiler.TRITON and _without_own_back_end(backend.device) is None
 
 
+def import_jax_triton() -> Unavailable | None:
+    """The import empties or deletes TRITON_CACHE_DIR. It is put back, as an empty one stops torch's Triton kernels."""
+    cache = os.environ.get("TRITON_CACHE_DIR")
+    missing = cannot_import("jax_triton")
+    if cache is None:
+        os.environ.pop("TRITON_CACHE_DIR", None)
+    else:
+        os.environ["TRITON_CACHE_DIR"] = cache
+    return missing
+
+
 def declines(backend: Backend) -> Refusal | None:
     """The limits of all our Triton kernels, on either compiler."""
     if not backend.interpret and backend.device.capability < 80:
@@ -51,7 +63,7 @@ def declines(backend: Backend) -> Refusal | None:
     if backend.interpret or takes_own_back_end(backend):
         return None
     reason = f", as {_without_own_back_end(backend.device)}" if backend.compiler is Compiler.TRITON else ""
-    if missing := cannot_import("jax_triton"):
+    if missing := import_jax_triton():
         return Unavailable(f"it needs the jax-triton extra{reason}; run {_INSTALL}: {missing}")
     if failure := _failure_of_jax_triton(backend.device):
         return Unavailable(f"it needs a jax-triton that works with this JAX{reason}; run {_INSTALL}: {failure}")
