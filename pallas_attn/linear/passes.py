@@ -88,6 +88,7 @@ class _Problem:
     layout: Layout
     options: Options
     residuals: _Residuals
+    saves_states: bool  # whether the forward pass stores S for the backward pass
 
     @property
     def initial(self) -> State:
@@ -113,13 +114,13 @@ class _Problem:
 
     @property
     def pairs_chunks(self) -> bool:
-        """Whether a call that stores S does so for each pair of chunks.
+        """Whether S and dS' are stored only once for each pair of chunks.
 
         With padding or a ragged batch, the kernels have more to compute, and fewer bytes would not make them faster.
         """
         _, time, _, value_dim = self.inputs.v.shape
         has_whole_chunks = time % CHUNK == 0 and not isinstance(self.layout, RaggedBatch) and self.layout.real is None
-        return has_whole_chunks and value_dim <= self.kernel.max_dim_for_pairs
+        return self.saves_states and has_whole_chunks and value_dim <= self.kernel.max_dim_for_pairs
 
     @property
     def reverse_heads(self) -> int:
@@ -154,6 +155,7 @@ class _Problem:
             precise=options.normalize and is_float16,
             rescales_scores=rescales and on_transposed_state,
             rescales_state=rescales and (reverse or has_gates),
+            pairs_chunks=self.pairs_chunks,
         )
 
     def run(self, scan: Scan, arrays: ScanInputs, wanted: ScanOutputs, q_factors: TokenFactors) -> ScanOutputs:
@@ -193,7 +195,7 @@ def _forward(
     is_differentiated: bool = True,
     saves_states: bool = False,
 ) -> tuple[Outputs, _Residuals]:
-    problem = _Problem(kernel, inputs, layout, options, _Residuals())
+    problem = _Problem(kernel, inputs, layout, options, _Residuals(), saves_states)
     scan = problem.scan("linear_out", on_transposed_state=False)
     wanted = ScanOutputs(_shape(*problem.per_query.shape, inputs.v.shape[3], dtype=inputs.v.dtype))
     if options.normalize:
@@ -206,7 +208,6 @@ def _forward(
         wanted = wanted._replace(out_lo=wanted.out if inputs.v.dtype.itemsize == 2 else None)
     state, k_sum = problem.state_shapes(inputs.v.shape[2])
     if saves_states:
-        scan = dataclasses.replace(scan, pairs_chunks=problem.pairs_chunks)
         stored = problem.chunk_state_shapes(scan, inputs.v.shape[2], k_sum.shape[3] if options.normalize else None)
         wanted = wanted._replace(chunk_states=stored)
     if options.return_state:
@@ -263,7 +264,6 @@ def _scan_for_dv(problem: _Problem, d_out: jax.Array, d_final: State, delta: jax
         return problem.run(scan, arrays, wanted, problem.q_factors(delta))
 
     if d_final.k_sum is None:
-        scan = dataclasses.replace(scan, pairs_chunks=problem.pairs_chunks and saved.chunk_states is not None)
         wanted = wanted._replace(chunk_states=problem.chunk_state_shapes(scan, heads, None))
         return problem.run(scan, arrays, wanted, problem.q_factors())
 
@@ -301,7 +301,6 @@ def _scan_for_dq(problem: _Problem, d_out: jax.Array, of_dv: ScanOutputs) -> Sca
     )
     wanted = ScanOutputs(_with_heads(inputs.q, inputs.heads), delta=problem.per_query if scan.computes_delta else None)
     if arrays.chunk_states is not None:
-        scan = dataclasses.replace(scan, pairs_chunks=problem.pairs_chunks)
         batch, time, key_heads, _ = inputs.k.shape
         chunks, cores = count_layout_chunks(problem.layout, time), options.backend.device.cores
         parts = split.count_group_parts(batch * chunks * key_heads, inputs.v.shape[2] // key_heads, cores)
@@ -335,7 +334,7 @@ def _backward(
     cotangents: Outputs,
     options: Options,
 ) -> Inputs:
-    problem = _Problem(kernel, inputs, layout, options, residuals)
+    problem = _Problem(kernel, inputs, layout, options, residuals, saves_states=residuals.chunk_states is not None)
     d_out, d_final = cotangents
     group = problem.reverse_heads // inputs.v.shape[2]
     # Where query heads each carry a partial sum of dS, each starts from an equal part of d_final.

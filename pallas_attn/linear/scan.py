@@ -84,7 +84,7 @@ class ChunkStates(NamedTuple):
     """The state with which a scan enters each chunk of 64 tokens. All are [batch, chunks, heads, ...].
 
     In the forward pass that is S. In the scan for dv it is dS', the gradient of the state that leaves the chunk,
-    divided by the scan's scale.
+    divided by the scan's scale. Under `Scan.pairs_chunks`, the second axis counts pairs of chunks.
     """
 
     kv: Ref  # [..., V, K]

@@ -191,9 +191,9 @@ def _forward(
     implementation: Attention, options: Options, schedule: Schedule, inputs: Inputs, layout: Layout
 ) -> tuple[Outputs, _Saved]:
     attend = functools.partial(_attend_in_float32, implementation)
-    outputs = named(options.backend.residual_name, _merge_shards(attend, options, schedule, inputs, layout))
-    results = mapped_together(outputs._replace(out=outputs.out.astype(inputs.q.dtype)))
-    return results, (inputs, layout, outputs._replace(max_logits=None))
+    outputs = mapped_together(_merge_shards(attend, options, schedule, inputs, layout))
+    outputs = named(options.backend.residual_name, outputs)
+    return outputs._replace(out=outputs.out.astype(inputs.q.dtype)), (inputs, layout, outputs._replace(max_logits=None))
 
 
 def _softmax_weight(lse: jax.Array, whole: jax.Array) -> jax.Array:

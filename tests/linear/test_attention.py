@@ -182,15 +182,16 @@ def test_a_group_in_a_ragged_batch():
 
 
 @pytest.mark.mosaic
+@pytest.mark.parametrize("time", [75, 128], ids=["each chunk's state", "pairs of chunks"])
 @pytest.mark.parametrize("heads", [1, 2])
-def test_the_groups_gradients_on_a_shard_of_few_heads(monkeypatch, heads):
+def test_the_groups_gradients_on_a_shard_of_few_heads(monkeypatch, heads, time):
     """On an automatic mesh, the whole group's size chooses that kernel."""
     from pallas_attn.linear.mosaic import group_gradients
 
     monkeypatch.setattr(group_gradients, "_FEWEST_HEADS", 1)
     launch = mock.Mock(wraps=group_gradients.launch_gradients)
     monkeypatch.setattr(group_gradients, "launch_gradients", launch)
-    inputs = with_shared_keys(problem(128, key_heads=heads, heads=heads, gated=True), 1)
+    inputs = with_shared_keys(problem(time, key_heads=heads, heads=heads, gated=True), 1)
     assert_matches("mosaic", attention, inputs)
     assert launch.called
 
