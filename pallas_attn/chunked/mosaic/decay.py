@@ -89,8 +89,8 @@ class Decay(NamedTuple):
 
     def between(self, *, readers_in_rows: bool = True) -> jax.Array:
         """D, without its mask. Where a pair is not `visible` it may be infinite, so mask the product with `where`."""
-        difference = per_row(self.summed) - per_column(self.summed)
-        return jnp.exp2(difference if readers_in_rows else -difference)
+        rows, columns = per_row(self.summed), per_column(self.summed)
+        return jnp.exp2(rows - columns if readers_in_rows else columns - rows)
 
     def decay_from_start(self) -> jax.Array:
         decay = jnp.exp2(load_vector(self.summed))

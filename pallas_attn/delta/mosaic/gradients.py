@@ -49,6 +49,7 @@ from pallas_attn.chunked.mosaic.schedule import Chunk, Schedule
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ut_transform import beta_gradient
 from pallas_attn.core.arrays import ceil_div, sum_groups, unravel
+from pallas_attn.core.backend import Backend
 from pallas_attn.delta.algebra import Gradients, Options
 from pallas_attn.delta.mosaic.scan import checkpoint_index
 from pallas_attn.delta.mosaic.solve import Scale
@@ -57,7 +58,6 @@ from pallas_attn.gpu.mosaic.idioms import (
     WIDTH,
     block,
     finished,
-    load_tile,
     load_vector,
     narrow,
     per_column,
@@ -69,6 +69,7 @@ from pallas_attn.gpu.mosaic.idioms import (
 )
 from pallas_attn.gpu.mosaic.launch import Role, fits, launch, share_of, take_roles
 from pallas_attn.gpu.mosaic.ring import Ring, ring_of
+from pallas_attn.gpu.mosaic.widen import load_as_float32
 from pallas_attn.gpu.refs import Index, Ref
 
 # Heads that share q and k add their dq and dk in global memory, which rounds the sum to 16 bits each time. So at most
@@ -234,15 +235,22 @@ def _sum_over_values(
 ) -> list[jax.Array]:
     """Sums products over the slices of V. `operands` gives a slice's (left, right) pair for each accumulator."""
 
+    def when_loaded(index: int) -> list[tuple[Ref, Ref]]:
+        step = _slice_step(scheduler, job, index)
+        pairs = operands(buffers.slices.operand(step), index)
+        buffers.slices.wait(step)
+        return pairs
+
+    # With no wait between their creation and their first wgmma, the accumulators need not be zeroed.
+    first = when_loaded(0)
+
     def body(*accumulators: Ref) -> list[jax.Array]:
         for index in range(scheduler.slices):
-            step = _slice_step(scheduler, job, index)
-            pairs = operands(buffers.slices.operand(step), index)
-            buffers.slices.wait(step)
+            pairs = when_loaded(index) if index else first
             for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
                 plgpu.wgmma(accumulator, left, right)
             plgpu.wgmma_wait(0)
-            buffers.slices.release(step)
+            buffers.slices.release(_slice_step(scheduler, job, index))
         return [finished(accumulator) for accumulator in accumulators]
 
     return idioms.with_accumulators(body, *columns)
@@ -271,6 +279,17 @@ def _of_real(packing: Ref | None, vector: jax.Array) -> jax.Array:
     return vector if packing is None else jnp.where(load_vector(packing.at[ChunkMask.REAL]) > 0, vector, 0.0)
 
 
+def _strictly_lower_ones() -> jax.Array:
+    """In bfloat16, and by blocks of 16 x 16, which takes half the instructions of a comparison for each entry."""
+
+    def ones_where(mask: jax.Array) -> jax.Array:
+        return jnp.where(mask, 1.0, 0.0).astype(jnp.bfloat16)
+
+    (row, column), warp = idioms.indices(16), idioms.fresh_warps(16)
+    on_diagonal = ones_where(row & 15 > column)
+    return jnp.concatenate([on_diagonal * ones_where(warp == n) + ones_where(warp > n) for n in range(CHUNK // 16)], 1)
+
+
 def _pairs(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: Buffers, job: Job) -> None:
     """The weights, dg and dbeta. Tiles are transposed here: the writing token j is the row, the reader i the column."""
     q, k, scales, packing = buffers.heads.operand(job.step)
@@ -288,15 +307,14 @@ def _pairs(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: 
     if packing is None:
         buffers.heads.wait(job.step)
 
-    by_query = by_query * scheduler.options.scale
-    by_key = -by_key
+    query_scale: jax.Array | float = scheduler.options.scale
+    key_scale: jax.Array | float = -1.0
     if scheduler.options.l2norm:
-        by_query = by_query * per_column(scales.at[Scale.QUERY_NORM])
-        by_key = by_key * per_column(scales.at[Scale.KEY_NORM])
+        query_scale *= per_column(scales.at[Scale.QUERY_NORM])
+        key_scale *= per_column(scales.at[Scale.KEY_NORM])
     decay = Decay(scales.at[Scale.LOG2_DECAY], packing).between(readers_in_rows=False)
-    seen = visible(packing, readers_in_rows=False)
-    by_query = jnp.where(seen, by_query * decay, 0.0)
-    by_key = jnp.where(seen & idioms.triangle(operator.lt), by_key * decay, 0.0)
+    by_query = jnp.where(visible(packing, readers_in_rows=False), by_query * query_scale * decay, 0.0)
+    by_key = jnp.where(visible(packing, readers_in_rows=False, strictly=True), by_key * key_scale * decay, 0.0)
     row_scale = spread(_times_key_norm(scheduler, scales, load_vector(scales.at[Scale.BETA])))
     # The other consumers must have read the previous step's weights.
     pl.when(job.step > 0)(lambda: plgpu.barrier_wait(buffers.operands_read))
@@ -315,14 +333,14 @@ def _pairs(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: 
     pair_logs[...] = (by_pair * row_scale).astype(jnp.bfloat16)
     plgpu.commit_smem()
     # `chunked.decay.gate_gradient`, with t in rows. This product sums dlog(D^T) over j < t, and nothing cancels.
-    before = idioms.product(narrow(jnp.where(idioms.triangle(operator.gt), 1.0, 0.0), jnp.bfloat16), pair_logs)
+    before = idioms.product(_strictly_lower_ones(), pair_logs)
     terms = _gate_terms(buffers, job)
     from_t_on = before + (per_column(terms.query_reads) + per_column(terms.key_reads))
     before_t = per_column(terms.writes) * per_column(scales.at[Scale.BETA])
-    dg = jnp.where(idioms.triangle(operator.le), from_t_on, before_t) + per_column(terms.states)
+    dg = jnp.where(idioms.triangle(operator.le), from_t_on, before_t).sum(1) + per_column(terms.states).sum(1)
     d_beta = beta_gradient(load_vector(scales.at[Scale.BETA]), dv_dot_v_new, by_write + load_vector(terms.writes))
     chunk = Chunk.at(arrays.schedule, job.row, job.chunk)
-    for result, gradient in (results.dg, dg.sum(1)), (results.d_beta, d_beta):
+    for result, gradient in (results.dg, dg), (results.d_beta, d_beta):
         chunk.store(result.at[job.key_block], job.head, _of_real(packing, gradient), scheduler.options.backend)
     _release_head(buffers, job)
 
@@ -333,8 +351,9 @@ def _hand_over(
     """Writes dq or dk over `x`, which is q or k in shared memory, for the producer to store."""
     if scheduler.options.l2norm:
         # l2norm's gradient removes the component along x. `gradient` already includes the factor 1 / |x|.
-        along = (gradient * load_tile(x)).sum(1) * jnp.square(load_vector(scales.at[norm]))
-        gradient -= spread(along, gradient.shape[1]) * load_tile(x)
+        tile = load_as_float32(x, scheduler.options.backend)
+        along = (gradient * tile).sum(1) * jnp.square(load_vector(scales.at[norm]))
+        gradient -= spread(along, gradient.shape[1]) * tile
     plgpu.barrier_arrive(buffers.operands_read)
     rounded = gradient.astype(x.dtype)
     plgpu.barrier_wait(buffers.operands_read)
@@ -342,7 +361,7 @@ def _hand_over(
     _release_head(buffers, job)
 
 
-def _advance_state(buffers: Buffers, head: Head, v_new: dict[int, jax.Array]) -> None:
+def _advance_state(buffers: Buffers, head: Head, v_new: dict[int, jax.Array], backend: Backend) -> None:
     """Recomputes some slices of S for the next chunk, in place. `v_new` has V_new^T for each."""
     dtype = head.k.dtype
     write = per_column(head.scales.at[Scale.WRITE]).astype(dtype)
@@ -351,9 +370,9 @@ def _advance_state(buffers: Buffers, head: Head, v_new: dict[int, jax.Array]) ->
     for index, left in written.items():
         for strip in range(head.k.shape[1] // WIDTH):
             state = buffers.state.at[index, :, block(strip)]
+            decayed = load_as_float32(state, backend) * decay_chunk
             # S' = decay_chunk * S + K^T (decay_to_end * beta * V_new)
-            advanced = idioms.add_products(load_tile(state) * decay_chunk, (left, head.k.at[:, block(strip)]))
-            state[...] = advanced.astype(dtype)
+            state[...] = idioms.add_products(decayed, (left, head.k.at[:, block(strip)])).astype(dtype)
     plgpu.commit_smem()
     for index in written:
         plgpu.barrier_arrive(buffers.state_ready.at[index])
@@ -385,7 +404,7 @@ def _queries(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers
     def advance(v_new: dict[int, jax.Array]) -> None:
         for index in v_new:  # `keys` must be done with the old state too
             ring.wait_for_release(_slice_step(scheduler, job, index))
-        pl.when(advances)(lambda: _advance_state(buffers, head, v_new))
+        pl.when(advances)(lambda: _advance_state(buffers, head, v_new, scheduler.options.backend))
 
     def read_all(dq: Ref) -> tuple[jax.Array, jax.Array, dict[int, jax.Array]]:
         traces = []
@@ -405,7 +424,7 @@ def _queries(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers
     if packing is not None:
         dq = jnp.where(per_row(packing.at[ChunkMask.REAL], columns) > 0, dq, 0.0)  # dO may be NaN at padding
     terms = _gate_terms(buffers, job)
-    store_plain(terms.query_reads, (dq * load_tile(q)).sum(1))
+    store_plain(terms.query_reads, (dq * load_as_float32(q, scheduler.options.backend)).sum(1))
     store_plain(terms.states, trace * scales[Scale.DECAY_CHUNK, 0])
     plgpu.barrier_arrive(buffers.terms_ready)
     advance(last_v_new)  # while `pairs` builds the weights
@@ -426,7 +445,7 @@ def _keys(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers: B
     read, written = _sum_over_values(scheduler, buffers, job, products, columns, columns)
     _wait_for_head(buffers, job)
     q, k, scales, packing = buffers.heads.operand(job.step)
-    keys = load_tile(k)
+    keys = load_as_float32(k, scheduler.options.backend)
     read_scale = -load_vector(scales.at[Scale.READ_KEY])
     write_scale = _times_key_norm(scheduler, scales, Decay(scales.at[Scale.LOG2_DECAY], packing).decay_to_end())
     terms = _gate_terms(buffers, job)
@@ -572,11 +591,13 @@ def _kernel(scheduler: TileScheduler, arrays: Arrays, results: Results, buffers:
         # `_pairs` waits one step late, so the last phase is left. A ragged batch may leave a block with no step at all.
         pl.when(scheduler.steps(arrays.schedule) > 0)(lambda: plgpu.barrier_wait(buffers.operands_read))
 
+    # With 64 columns of K, the accumulators of `queries` and `keys` are half as wide, and those of `pairs` are not.
+    is_narrow = scheduler.key_columns == WIDTH
     take_roles(
-        Role(run_pairs, registers=152),
-        Role(functools.partial(run, _queries), registers=160),
-        Role(functools.partial(run, _keys), registers=168),
-        Role(functools.partial(_producer, scheduler, arrays, results, buffers), registers=32),
+        Role(run_pairs, registers=184 if is_narrow else 152),
+        Role(functools.partial(run, _queries), registers=152 if is_narrow else 168),
+        Role(functools.partial(run, _keys), registers=136 if is_narrow else 160),
+        Role(functools.partial(_producer, scheduler, arrays, results, buffers), registers=40 if is_narrow else 32),
     )
 
 

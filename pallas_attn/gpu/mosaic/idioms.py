@@ -58,13 +58,17 @@ def triangle(compare: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
 
 
 def diagonal(tile: jax.Array) -> jax.Array:
-    """Each row first selects the 8 columns that hold its entry, which halves the work of one masked sum."""
+    """Each warp first selects the 16 columns that hold its entries, and each row 8 of those.
+
+    The second choice is known when compiling, so only half of the first is ever computed.
+    """
+    warp = fresh_warps(16)
+    square = tile[:, :16]
+    for index in range(1, WIDTH // 16):
+        square = jnp.where(warp == index, tile[:, 16 * index : 16 * (index + 1)], square)
     row, column = indices(8)
-    row = lax.optimization_barrier(row)
-    strip = tile[:, :8]
-    for start in range(8, WIDTH, 8):
-        strip = jnp.where(row >= start, tile[:, start : start + 8], strip)
-    return jnp.where(row & 7 == column, strip, 0.0).sum(1)
+    strip = jnp.where(row & 8 == 0, square[:, :8], square[:, 8:])
+    return jnp.where(lax.optimization_barrier(row) & 7 == column, strip, 0.0).sum(1)
 
 
 def fresh_columns(columns: int) -> jax.Array:
