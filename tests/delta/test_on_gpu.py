@@ -116,20 +116,22 @@ def test_vmap_over_grouped_heads(implementation):
 
 @over("mosaic")
 @pytest.mark.parametrize(
-    ("sizes", "is_packed"),
+    ("sizes", "l2norm", "is_packed"),
     [
-        ({"time": 512, "key_dim": 128}, False),
-        ({"time": 459, "key_dim": 128}, True),
-        ({"time": 37, "key_dim": 96, "value_dim": 72}, False),
-        ({"time": 640, "key_dim": 64, "dtype": "float16"}, True),
+        ({"time": 512, "key_dim": 128}, False, False),
+        ({"time": 459, "key_dim": 128}, True, True),
+        ({"time": 459, "key_dim": 128, "key_heads": 2}, True, False),
+        ({"time": 37, "key_dim": 96, "value_dim": 72}, False, False),
+        ({"time": 640, "key_dim": 64, "dtype": "float16"}, True, True),
+        ({"time": 640, "key_dim": 64}, True, False),
     ],
     ids=str,
 )
-def test_the_scan_that_solves_its_own_chunks(implementation, sizes, is_packed, monkeypatch):
+def test_the_scan_that_solves_its_own_chunks(implementation, sizes, l2norm, is_packed, monkeypatch):
     monkeypatch.setattr("pallas_attn.delta.mosaic.solving_scan.is_faster", lambda *_: True)
     heads = 6
     inputs = problem(**{"batch": 4, "key_heads": heads, "heads": heads, "value_dim": 128} | sizes, states=())
-    options = {"return_state": True, "qk_l2norm": is_packed}
+    options = {"return_state": True, "qk_l2norm": l2norm}
     if is_packed:
         options["segment_ids"] = ids_from(*[[(1, 70), (0, 4), (1, 89), (2, sizes["time"] - 170), (0, 7)]] * 4)
         for name in "q", "k", "v", "g", "beta":

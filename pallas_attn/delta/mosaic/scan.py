@@ -493,7 +493,7 @@ def _score_warpgroup(scan: Scan, job: Job, plan: Plan, buffers: Buffers) -> None
 def buffers_for(
     scan: Scan, arrays: Stage, results: Results, state_warpgroups: int, depth: int, *, solves: bool = False
 ) -> Buffers:
-    """In a kernel that `solves`, T and the scales are written to the stages, and not loaded."""
+    """A kernel that `solves` writes T and the scales to the stages, and loads the values on other barriers."""
     key_dim = arrays.key_dim
     dtype = arrays.k.dtype
 
@@ -509,8 +509,9 @@ def buffers_for(
         packing=None if arrays.packing is None else idioms.vectors(depth, len(ChunkMask)),
     )
     copies = sum(tma.arrivals(tokens, CHUNK, key_dim) for tokens in (arrays.q, arrays.k))
-    copies += state_warpgroups * tma.arrivals(arrays.values, CHUNK, WIDTH)
-    copies += (0 if solves else 2) + (arrays.packing is not None)
+    copies += arrays.packing is not None
+    # A solving kernel's producer arrives once for the gates. Any other loads the values, T and the scales.
+    copies += 1 if solves else state_warpgroups * tma.arrivals(arrays.values, CHUNK, WIDTH) + 2
     stores_states = results.states is not None or results.checkpoints is not None
     return Buffers(
         ring_of(slots, copies=copies, consumers=state_warpgroups),

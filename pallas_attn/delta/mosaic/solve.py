@@ -114,52 +114,60 @@ def _inverse_norm(squares: jax.Array, packing: Ref) -> jax.Array:
     return norm if packing is None else jnp.where(load_vector(packing.at[ChunkMask.REAL]) > 0, norm, 0.0)
 
 
-def _fill_scales(
-    scale: float, tokens: Tokens, scales: Ref, gram: jax.Array, query_squares: jax.Array | None
+def start_scales(g: Ref, beta: Ref, scales: Ref) -> None:
+    """Writes the two `Scale` vectors from which `lower_triangle` computes the rest."""
+    idioms.store_plain(scales.at[Scale.LOG2_DECAY], summed_log2(g))
+    idioms.store_plain(scales.at[Scale.BETA], load_vector(beta))
+
+
+def _finish_scales(
+    scale: float, packing: Ref, scales: Ref, gram: jax.Array, query_squares: jax.Array | None
 ) -> jax.Array:
-    """Writes the chunk's `Scale` vectors apart from G, and returns decay_chunk. `gram` is K K^T."""
+    """Writes the other `Scale` vectors, and returns decay_chunk. `gram` is K K^T."""
 
     def put(which: Scale, vector: jax.Array) -> None:
         idioms.store_plain(scales.at[which], vector)
 
-    beta = load_vector(tokens.beta)
-    query_norm = key_norm = ones = plgpu.layout_cast(jnp.ones_like(beta), idioms.PER_ROW)
+    query_norm = key_norm = ones = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), idioms.PER_ROW)
     if query_squares is not None:
-        query_norm = _inverse_norm(query_squares, tokens.packing)
-        key_norm = _inverse_norm(idioms.diagonal(gram), tokens.packing)
+        query_norm = _inverse_norm(query_squares, packing)
+        key_norm = _inverse_norm(idioms.diagonal(gram), packing)
         put(Scale.QUERY_NORM, query_norm)
         put(Scale.KEY_NORM, key_norm)
-    put(Scale.BETA, beta)
     plgpu.commit_smem()
-    decay = Decay(scales.at[Scale.LOG2_DECAY], tokens.packing)
+    decay = Decay(scales.at[Scale.LOG2_DECAY], packing)
     put(Scale.READ_QUERY, scale * decay.decay_from_start() * query_norm)
     put(Scale.READ_KEY, decay.decay_from_start() * key_norm)
-    put(Scale.WRITE, decay.decay_to_end() * beta * key_norm)
+    put(Scale.WRITE, decay.decay_to_end() * load_vector(scales.at[Scale.BETA]) * key_norm)
     decay_chunk = decay.decay_chunk()
     put(Scale.DECAY_CHUNK, decay_chunk * ones)
     return decay_chunk
 
 
+def _nothing() -> None:
+    pass
+
+
 def lower_triangle(
-    options: Options, tokens: Tokens, scales: Ref, after_reading: Callable[[], None] = lambda: None
+    options: Options,
+    tokens: Tokens,
+    scales: Ref,
+    meanwhile: Callable[[], None] = _nothing,
+    after_reading: Callable[[], None] = _nothing,
 ) -> tuple[jax.Array, jax.Array]:
-    """Fills the scales, and returns -strict(K K^T) beta and decay_chunk. The padding of k must be zeros.
+    """Finishes the scales, and returns -strict(K K^T) beta and decay_chunk. The padding of k must be zeros.
 
-    `after_reading` may overwrite q and k.
+    `meanwhile` runs beside the first product, and is the last chance to call `start_scales`. `after_reading` may
+    overwrite q and k.
     """
-
-    def sum_gates() -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has read the previous chunk's results
-        idioms.store_plain(scales.at[Scale.LOG2_DECAY], summed_log2(tokens.g))
-
     query_squares = None
     if options.l2norm:  # The two products run in turn, as their results would not fit 128 registers together.
         # Q Q^T, for its diagonal
-        query_gram, _ = idioms.product_beside(tokens.q, transposed(tokens.q), sum_gates)
+        query_gram, _ = idioms.product_beside(tokens.q, transposed(tokens.q), meanwhile)
         query_squares = lax.optimization_barrier(idioms.diagonal(query_gram))
     # K K^T
-    gram, _ = idioms.product_beside(tokens.k, transposed(tokens.k), (lambda: None) if options.l2norm else sum_gates)
-    decay_chunk = _fill_scales(options.scale, tokens, scales, gram, query_squares)
+    gram, _ = idioms.product_beside(tokens.k, transposed(tokens.k), _nothing if options.l2norm else meanwhile)
+    decay_chunk = _finish_scales(options.scale, tokens.packing, scales, gram, query_squares)
     after_reading()
     weight = -per_column(scales.at[Scale.BETA])
     if options.l2norm:
@@ -251,7 +259,13 @@ def _kernel(
         tokens = tma.tiled(buffers.tokens)
         if tokens.packing is not None:
             zero_padding(tokens.packing, tokens.k)
-        lower, decay_chunk = lower_triangle(options, tokens, buffers.scales, lambda: load_tokens(step + 1, buffers))
+
+        def sum_gates() -> None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA has read the previous chunk's results
+            start_scales(tokens.g, tokens.beta, buffers.scales)
+
+        load_next = functools.partial(load_tokens, step + 1, buffers)
+        lower, decay_chunk = lower_triangle(options, tokens, buffers.scales, sum_gates, load_next)
         results.log_decay_chunk[row, head, chunk] = jnp.log(decay_chunk)
         lower = inverse.invert_unit_lower(
             lower, buffers.inverting, options.backend, lambda: load_packing(step + 1, buffers)
