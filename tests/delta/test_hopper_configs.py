@@ -50,6 +50,18 @@ def test_two_state_warpgroups_and_blocks_with_several_jobs(monkeypatch, time, si
     assert ("delta_solved_outputs" in str(program)) == solves_in_scan
 
 
+@pytest.mark.parametrize(
+    ("options", "solves_in_scan"), [({}, True), ({"qk_l2norm": True}, True), ({"segment_ids": PADDED}, False)]
+)
+def test_inference_solves_in_the_scan_unless_it_is_packed(monkeypatch, options, solves_in_scan):
+    small = dataclasses.replace(dispatch.current_device(), cores=1)
+    monkeypatch.setattr(dispatch, "current_device", lambda *arrays: small)
+    monkeypatch.setattr("pallas_attn.delta.mosaic.solving_scan._LEAST_TOKENS", 0)
+    op = on("mosaic", pa.gated_delta_rule, **options)
+    program = jax.make_jaxpr(lambda inputs: op(**inputs))(problem(260, value_dim=128))
+    assert ("delta_solved_outputs" in str(program)) == solves_in_scan
+
+
 @contextlib.contextmanager
 def split_into(parts):
     """A test's shapes must depend on the count, so that no two cases share a trace."""
