@@ -34,15 +34,12 @@ _BLOCKS = CHUNK // _BLOCK
 _LEFT = CHUNK - _BLOCK  # the columns that have blocks below the diagonal
 _HALF = CHUNK // 2
 
+_ones_where = functools.partial(idioms.ones_where, dtype=jnp.float16)
+
 
 def buffers_for(warpgroups: int) -> Ref:
     """Shared memory for the first columns of A, as the right operand of levels 4 and 5."""
     return idioms.tiles((warpgroups, CHUNK, _LEFT), jnp.float16, columns=_BLOCK)
-
-
-def _factor(mask: jax.Array) -> jax.Array:
-    """A mask as zeros and ones. Multiplying packed float16 pairs is four times as fast as selecting."""
-    return jnp.where(mask, 1.0, 0.0).astype(jnp.float16)
 
 
 def _block_column(tile: jax.Array, index: int) -> jax.Array:
@@ -53,7 +50,7 @@ def _invert_diagonal_blocks(
     rounded: jax.Array, block_row: jax.Array, backend: Backend, rebuilds_masks: bool
 ) -> jax.Array:
     """The inverses of the four diagonal blocks, minus the identity, stacked as a 64 x 16 tile."""
-    diagonal_blocks = (_block_column(rounded, index) * _factor(block_row == index) for index in range(_BLOCKS))
+    diagonal_blocks = (_block_column(rounded, index) * _ones_where(block_row == index) for index in range(_BLOCKS))
     own = functools.reduce(jnp.add, diagonal_blocks)
     stack = own.astype(jnp.float32)
     row, column = idioms.indices(_BLOCK)
@@ -62,7 +59,7 @@ def _invert_diagonal_blocks(
     for level in range(_BLOCK.bit_length() - 1):
         if level:
             own = stack.astype(jnp.float16)
-        merging = own * _factor(off_diagonal_blocks(row & (_BLOCK - 1), column, level))
+        merging = own * _ones_where(off_diagonal_blocks(row & (_BLOCK - 1), column, level))
         # A += off_diagonal_blocks(A) A, in each block
         stack = add_warp_products(stack, merging, own, backend)
     return stack
@@ -102,13 +99,13 @@ def invert_unit_lower(
     # A[1] += A[1, 0] A[0] and A[3] += A[3, 2] A[2], by blocks
     merges = []
     for index in 0, 2:
-        below_diagonal = _block_column(operand, index) * _factor(block_row == index + 1)
+        below_diagonal = _block_column(operand, index) * _ones_where(block_row == index + 1)
         merges.append((below_diagonal, buffer.at[idioms.block(index, _BLOCK)]))
     left = idioms.add_products(left, *merges)
 
     plgpu.commit_smem()  # every warp's product has read the buffer
     operand = _as_operand(left[:, :_HALF], buffer)
-    lower_left = operand * jnp.concatenate([_factor(block_row >= _BLOCKS // 2)] * 2, 1)
+    lower_left = operand * jnp.concatenate([_ones_where(block_row >= _BLOCKS // 2)] * 2, 1)
     # A[1] += A[1, 0] A[0], by halves
     first = idioms.add_products(left[:, :_HALF], (lower_left, buffer.at[pl.ds(0, _HALF), pl.ds(0, _HALF)]))
     return jnp.concatenate([first, left[:, _HALF:], last], 1)

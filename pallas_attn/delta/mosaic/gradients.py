@@ -280,11 +280,11 @@ def _of_real(packing: Ref | None, vector: jax.Array) -> jax.Array:
 
 
 def _strictly_lower_ones() -> jax.Array:
-    """In bfloat16, and by blocks of 16 x 16, which takes half the instructions of a comparison for each entry."""
+    """The matrix with ones below its diagonal.
 
-    def ones_where(mask: jax.Array) -> jax.Array:
-        return jnp.where(mask, 1.0, 0.0).astype(jnp.bfloat16)
-
+    It is built from blocks of 16 x 16, which takes half the instructions of a comparison for each entry.
+    """
+    ones_where = functools.partial(idioms.ones_where, dtype=jnp.bfloat16)
     (row, column), warp = idioms.indices(16), idioms.fresh_warps(16)
     on_diagonal = ones_where(row & 15 > column)
     return jnp.concatenate([on_diagonal * ones_where(warp == n) + ones_where(warp > n) for n in range(CHUNK // 16)], 1)

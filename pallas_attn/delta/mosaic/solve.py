@@ -150,7 +150,9 @@ def _nothing() -> None:
 
 def lower_triangle(
     options: Options,
-    tokens: Tokens,
+    q: Ref,
+    k: Ref,
+    packing: Ref,
     scales: Ref,
     meanwhile: Callable[[], None] = _nothing,
     after_reading: Callable[[], None] = _nothing,
@@ -163,17 +165,17 @@ def lower_triangle(
     query_squares = None
     if options.l2norm:  # The two products run in turn, as their results would not fit 128 registers together.
         # Q Q^T, for its diagonal
-        query_gram, _ = idioms.product_beside(tokens.q, transposed(tokens.q), meanwhile)
+        query_gram, _ = idioms.product_beside(q, transposed(q), meanwhile)
         query_squares = lax.optimization_barrier(idioms.diagonal(query_gram))
     # K K^T
-    gram, _ = idioms.product_beside(tokens.k, transposed(tokens.k), _nothing if options.l2norm else meanwhile)
-    decay_chunk = _finish_scales(options.scale, tokens.packing, scales, gram, query_squares)
+    gram, _ = idioms.product_beside(k, transposed(k), _nothing if options.l2norm else meanwhile)
+    decay_chunk = _finish_scales(options.scale, packing, scales, gram, query_squares)
     after_reading()
     weight = -per_column(scales.at[Scale.BETA])
     if options.l2norm:
         gram = gram * per_row(scales.at[Scale.KEY_NORM])
         weight = weight * per_column(scales.at[Scale.KEY_NORM])
-    return jnp.where(visible(tokens.packing, strictly=True), gram * weight, 0.0), decay_chunk
+    return jnp.where(visible(packing, strictly=True), gram * weight, 0.0), decay_chunk
 
 
 def _decayed_inverse(lower: jax.Array, log2_decay: Ref, dtype: DTypeLike) -> jax.Array:
@@ -186,8 +188,8 @@ def _decayed_inverse(lower: jax.Array, log2_decay: Ref, dtype: DTypeLike) -> jax
     below = dithered(lower * decay, row, dtype).astype(dtype)
     # The identity is built from one 16-bit 16 x 16 block, so that it takes few registers between chunks.
     (row, column), warp = idioms.indices(16), idioms.fresh_warps(16)
-    ones = jnp.where(row & 15 == column, 1.0, 0.0).astype(dtype)
-    return below + jnp.concatenate([ones * jnp.where(warp == n, 1.0, 0.0).astype(dtype) for n in range(4)], 1)
+    ones = idioms.ones_where(row & 15 == column, dtype)
+    return below + jnp.concatenate([ones * idioms.ones_where(warp == n, dtype) for n in range(4)], 1)
 
 
 def inverse_buffers(count: int, dtype: DTypeLike) -> Ref:
@@ -265,7 +267,9 @@ def _kernel(
             start_scales(tokens.g, tokens.beta, buffers.scales)
 
         load_next = functools.partial(load_tokens, step + 1, buffers)
-        lower, decay_chunk = lower_triangle(options, tokens, buffers.scales, sum_gates, load_next)
+        lower, decay_chunk = lower_triangle(
+            options, tokens.q, tokens.k, tokens.packing, buffers.scales, sum_gates, load_next
+        )
         results.log_decay_chunk[row, head, chunk] = jnp.log(decay_chunk)
         lower = inverse.invert_unit_lower(
             lower, buffers.inverting, options.backend, lambda: load_packing(step + 1, buffers)

@@ -113,6 +113,7 @@ def _producer(options: Options, job: Job, inputs: _Inputs, outputs: _Outputs, bu
         plgpu.commit_smem()
         plgpu.barrier_arrive(ring.barrier(step))
 
+    # This is the loop of `pipeline.produce`, but the gates start loading before the wait, which hides their latency.
     @pl.loop(0, job.steps + ring.depth)
     def _(step: jax.Array) -> None:
         chunk = Chunk.of(None, job.row, job.chunk(jnp.minimum(step, job.steps - 1)))
@@ -131,7 +132,7 @@ def _solver(options: Options, job: Job, buffers: _Buffers) -> None:
         ring.wait(step)
         if stage.packing is not None:
             zero_padding(stage.packing, stage.q, stage.k)
-        lower, _ = solve.lower_triangle(options, Tokens(stage.q, stage.k, None, None, stage.packing), stage.scales)
+        lower, _ = solve.lower_triangle(options, stage.q, stage.k, stage.packing, stage.scales)
         inverting = idioms.select_buffers(buffers.inverting, 0)
         lower = inverse.invert_unit_lower(lower, inverting, options.backend, rebuilds_masks=stage.packing is not None)
         solve.stage_inverse(lower, stage.scales, stage.inverse)

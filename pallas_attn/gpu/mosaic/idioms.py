@@ -82,6 +82,11 @@ def fresh_warps(columns: int) -> jax.Array:
     return jnp.concatenate([lax.optimization_barrier(indices(8)[0] >> 4)] * (columns // 8), 1)
 
 
+def ones_where(mask: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A mask as zeros and ones. Multiplying packed 16-bit pairs is four times as fast as selecting."""
+    return jnp.where(mask, 1.0, 0.0).astype(dtype)
+
+
 def is_ref(node: object) -> bool:
     """A view of a ref is a pytree itself, and a record of refs may have an `at` too."""
     return hasattr(node, "at") and not isinstance(node, tuple)

@@ -149,7 +149,7 @@ class _Spans(NamedTuple):
             span = Level(which, CHUNK).spans(token, gate)  # the last level's first half is AFTER
             span = ((which < _Span.UP_TO) & span) | ((which >= _Span.UP_TO) & (gate <= token)) | (which == _Span.ALL)
             self.for_gates[block(pair)] = jnp.where(span, 1 / GATE_SCALE, 0.0).astype(jnp.float16)
-            self.for_gradients[block(pair)] = jnp.where(span, 1.0, 0.0).astype(jnp.bfloat16)
+            self.for_gradients[block(pair)] = idioms.ones_where(span, jnp.bfloat16)
 
 
 class _Diagonal(enum.IntEnum):
@@ -465,7 +465,7 @@ def _add_level(chunk: _Chunk, half: int, level: jax.Array, sums: _Sums) -> _Sums
     """A level whose pairs lie within one half. Each operand is 0 at the tokens that have the other role."""
     factor = chunk.decay((half, level))
     rounded = factor.astype(jnp.bfloat16)
-    reads = jnp.where((idioms.fresh_columns(_HALF) >> level) & 1 == 1, 1.0, 0.0).astype(rounded.dtype)
+    reads = idioms.ones_where((idioms.fresh_columns(_HALF) >> level) & 1 == 1, rounded.dtype)
     read_factor = rounded * reads
     d_pairs = _square(chunk.d_pairs, 2 * level + half)
     pairs = _Pairs(
