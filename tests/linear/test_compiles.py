@@ -63,6 +63,7 @@ def test_mosaic(capfd, monkeypatch, sizes, options):
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
+        ((4, 4096, 32, 32, 128, 128, "bfloat16", True), {}),
         ((4, 4099, 32, 32, 96, 112, "bfloat16", True), {}),
         ((4, 1001, 32, 32, 80, 48), NORMALISED),
         ((1, 20001, 2, 2, 16, 144, "bfloat16", True), NORMALISED),

@@ -42,7 +42,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.chunked.mosaic.pipeline import DEPTHS, Copy, Shape, count_state_warpgroups, state_blocks
+from pallas_attn.chunked.mosaic.pipeline import DEPTHS, Copy, Job, Shape, count_state_warpgroups, state_blocks
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.gpu.mosaic import idioms
 from pallas_attn.gpu.mosaic.idioms import WIDTH, block, finished, load_tile, load_vector, per_column, spread, transposed
@@ -120,11 +120,20 @@ def _store_partial_dg(this: Block[_Buffers], step: jax.Array, dg: jax.Array) -> 
 # The score warpgroup
 
 
-def _query_key_products(scan: Scan, stage: Stage, first_column: Index, scratch: Ref) -> jax.Array:
-    """Q K^T over the block's columns of K. The features of k pass through `scratch` on their way to wgmma."""
+def _zeros_after(d_scores: jax.Array, job: Job) -> jax.Array:
+    """The zeros from which Q K^T is accumulated. Where registers are short, they depend on dP.
+
+    Beside two state warpgroups, the score warpgroup has no room for two accumulators. With the code that jax emits
+    from 0.12.2 on, ptxas would finish dP while Q K^T runs, run out of registers, and serialise every wgmma.
+    """
+    is_short = job.state_warpgroups == 2 and jax.__version_info__ >= (0, 12, 2)
+    return d_scores * 0.0 if is_short else idioms.zeros(CHUNK)
+
+
+def _add_query_key_products(total: jax.Array, scan: Scan, stage: Stage, first_column: Index, scratch: Ref) -> jax.Array:
+    """Adds Q K^T over the block's columns of K. The features of k pass through `scratch` on their way to wgmma."""
     warpgroups = range(stage.tiles.values.shape[0])
     pairs = [(stage.tiles.primal.at[index], stage.tiles.values.at[index]) for index in warpgroups]
-    total = idioms.zeros(CHUNK)
     if not scan.elu_on_values:
         return idioms.add_products(total, *((q, transposed(k)) for q, k in pairs))
     for index, (q, k) in enumerate(pairs):
@@ -147,8 +156,9 @@ def _score_step(this: Block[_Buffers], step: jax.Array, stage: Stage) -> None:
     # dP = scale * (dO V^T) * D
     d_scores = compute_scores(this.scan, stage)
     first_column, scratch = this.job.columns(0).start, _own_scratch(this)
+    query_key = _add_query_key_products(_zeros_after(d_scores, this.job), this.scan, stage, first_column, scratch)
     # dlog(D) = dP * (Q K^T)
-    hi, *rest = _in_bfloat16(d_scores * _query_key_products(this.scan, stage, first_column, scratch), stage.keys.dtype)
+    hi, *rest = _in_bfloat16(d_scores * query_key, stage.keys.dtype)
     fill(scratch, hi)
     if this.scan.rescales_scores:
         d_scores = rescale_scores(this, step, d_scores, by_row=False)
