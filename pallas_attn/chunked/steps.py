@@ -15,7 +15,6 @@ each product is then the left operand of the next, which tensor cores take from 
 intermediate would pass through shared memory.
 """
 
-import functools
 import operator
 from typing import NamedTuple, TypeAlias
 
@@ -52,14 +51,9 @@ class Stepped(NamedTuple):
     v_new: jax.Array | None = None
 
 
-def product_over_keys(dot: Matmul, left: KeyBlocks, right: KeyBlocks) -> jax.Array:
-    """left right^T."""
-    return functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(left, right, strict=True)))
-
-
 def _read(dot: Matmul, state: KeyBlocks, rows: ScaledRows) -> jax.Array:
     """(rows S)^T."""
-    product = product_over_keys(dot, state, rows.blocks)
+    product = dot.of_rows(state, rows.blocks)
     return product if rows.scale is None else rows.scale[None, :] * product
 
 

@@ -1,6 +1,9 @@
 """Matrix products at the precision that a call asked for."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +35,10 @@ class Matmul:
     def __call__(self, left: jax.Array, right: jax.Array) -> jax.Array:
         left, right = self.round(left), self.round(right)
         return lax.dot(left, right, precision=self.precision, preferred_element_type=jnp.float32)
+
+    def of_rows(self, left: Sequence[jax.Array], right: Sequence[jax.Array]) -> jax.Array:
+        """left right^T, for two matrices that are cut into the same blocks of columns."""
+        return functools.reduce(operator.add, (self(x, y.T) for x, y in zip(left, right, strict=True)))
 
 
 class _InterpretedMatmul(Matmul):

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.decay import Decay, floored
 from pallas_attn.chunked.ragged import RaggedBatch
-from pallas_attn.chunked.steps import KeyBlocks, PairProducts, StateProducts, Step, product_over_keys
+from pallas_attn.chunked.steps import KeyBlocks, PairProducts, StateProducts, Step
 from pallas_attn.chunked.triton import configs, passes
 from pallas_attn.chunked.triton.configs import Config
 from pallas_attn.chunked.triton.program import Program, Shapes, as_terms, count_terms, sum_over, times_terms
@@ -64,7 +64,7 @@ def _sums_over_keys(program: Program, width: int) -> tuple[jax.Array, jax.Array,
     def of_keys(number: Index) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
         keys = [block(number, width)] if config.key_dim > width else configs.key_blocks(config.key_dim, width)
         q, k = _load_qk(program, keys)
-        qk, kk = product_over_keys(config.dot, q, k), product_over_keys(config.dot, k, k)
+        qk, kk = config.dot.of_rows(q, k), config.dot.of_rows(k, k)
         return qk, kk, sum_of_squares(q), sum_of_squares(k)
 
     matrix, vector = jnp.zeros((config.chunk,) * 2, jnp.float32), jnp.zeros(config.chunk, jnp.float32)

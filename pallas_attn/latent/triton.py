@@ -81,7 +81,7 @@ def _attend(config: _Config, work: Work, partials: Partials, split: Split, nothi
         latents = _load_latents(config, work, tile, tokens)
         values = zip(outs, latents, strict=False)
         # S = Q L^T
-        products = functools.reduce(jnp.add, (dot(left, right.T) for left, right in zip(q, latents, strict=True)))
+        products = dot.of_rows(q, latents)
         keys = idioms.count(tokens)[None]
         scores, _ = config.logits.scores(products)
         scores = keep((keys >= tile.key_start) & (keys < stop[:, None]), scores, -jnp.inf)

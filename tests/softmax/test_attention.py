@@ -46,6 +46,14 @@ def test_ragged_lengths_and_head_dims(implementation, time, key_dim):
     assert_matches(implementation, attention, problem(time, key_dim=key_dim), causal=True)
 
 
+@over("triton")
+def test_wide_heads_that_end_within_a_strip(implementation):
+    """The interpreter takes the configs for mma.sync, which cut such heads into strips."""
+    inputs = problem(130, heads=2, key_dim=200, value_dim=72)
+    inputs["k"] += 2  # so that dq needs its correction
+    assert_matches(implementation, attention, inputs, causal=True, segment_ids=ids_from([(1, 90), (0, 3), (2, 37)]))
+
+
 @tiled_implementations
 def test_the_widest_heads_in_float16_with_another_value_dim(implementation):
     assert_matches(implementation, attention, problem(70, key_dim=256, value_dim=160, dtype="float16"))

@@ -78,6 +78,13 @@ def test_triton_on_uneven_work(target, kind):
     compile_for(target, "triton", *uneven("triton", kind))
 
 
+@pytest.mark.parametrize("target", [80, 86])
+@pytest.mark.triton
+def test_triton_with_wide_heads_in_fp8(target):
+    cache = shapes(2, 1, 2000, 4, 2, 256, dtype="float8_e4m3fn")["k"]
+    compile_for(target, "triton", *decoding("triton", shapes(2, 700, 2000, 4, 2, 256) | {"k": cache, "v": cache}))
+
+
 @pytest.mark.parametrize("target", [80, 86, 90])
 @pytest.mark.triton
 def test_triton_with_heads_of_512(target):

@@ -43,6 +43,11 @@ def test_page_sizes_and_head_dims(implementation, queries, page_size, key_dim):
     assert_matches_rows(implementation, inputs, [2560, 0, 1, 1283], page_size)
 
 
+@over("triton")
+def test_wide_heads_are_gathered_in_strips(implementation):
+    assert_matches_rows(implementation, problem(70, 96, key_dim=136), [90], 16)
+
+
 @over("xla", "triton on a GPU")
 @pytest.mark.parametrize("queries", [2, pytest.param(70, marks=pytest.mark.gpu)])
 def test_a_mask_and_a_bias_count_a_rows_own_keys_in_pages_of_any_size(implementation, queries):

@@ -32,7 +32,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_attn.chunked.steps import KeyBlocks, product_over_keys
+from pallas_attn.chunked.steps import KeyBlocks
 from pallas_attn.chunked.triton import configs
 from pallas_attn.chunked.triton.configs import Config
 from pallas_attn.chunked.triton.layout import Span, load_tile, store_tile
@@ -162,7 +162,7 @@ def _chain(algebra: Algebra, initial: jax.Array | None, maps: _Maps, dtype: jnp.
                 return tuple(load_tile(matrices, row, number, head, rows, keys) for keys in shifted)
 
             # S' = M S + B
-            products = (product_over_keys(dot, state, rows_of_matrix(rows)) * (1 / _IDENTITY) for rows in blocks)
+            products = (dot.of_rows(state, rows_of_matrix(rows)) * (1 / _IDENTITY) for rows in blocks)
             return tuple(map(operator.add, products, load_state(matrices, number)))
 
         # Nothing matters before the nearest earlier part whose M is 0.

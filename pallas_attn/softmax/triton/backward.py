@@ -32,6 +32,7 @@ from pallas_attn.softmax.triton.program import (
     Config,
     ConfigTable,
     Program,
+    Strips,
     choose_config,
     launch_jobs,
     logits_view,
@@ -42,16 +43,14 @@ from pallas_attn.softmax.work import QueryGradients, Work
 _CONFIGS: ConfigTable = {
     (2, 64): ((64, 64, 4, 3), (128, 32, 8, 2)),
     (2, 128): ((128, 64, 8, 2), (64, 32, 4, 2)),
-    (2, 256): ((64, 32, 4, 2), (64, 32, 4, 1)),
+    (2, 256): ((64, 32, 4, 2), (64, 32, 4, 2)),
     (2, 512): ((16, 32, 8, 1), (16, 16, 8, 1)),
     (4, 64): ((128, 32, 8, 2), (32, 32, 4, 1)),
     (4, 128): ((128, 32, 8, 1), (16, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
-_QUERIES_ON_MMA = {128: (128, 32, 4, 2)}
-_KEYS_ON_MMA = {128: (64, 64, 4, 2), 256: (64, 64, 4, 1)}
-_WIDEST_PAIRED = 128  # above this head dim dK and dV do not fit in registers together, and take a launch each
-
+_QUERIES_ON_MMA = {128: (128, 32, 4, 2), 256: (64, 32, 4, 3)}
+_KEYS_ON_MMA = {128: (64, 64, 4, 2), 256: (64, 64, 8, 2)}
 
 _KeyGradients = tuple[Ref, Ref]  # dK and dV. A launch skips the one that is None.
 
@@ -68,24 +67,26 @@ def _sum_dq(program: Program, _: None, results: QueryGradients) -> None:
     loss_scale = work.loss_scale_at(coords)
     lse, lse_remainder, scaled_delta = program.resident_statistics()
     if (given := work.delta_inputs) is not None:
-        out = in_float32(*jax.tree.map(program.load_like_resident, (given.out, given.remainder)))
-        delta = delta_of(out, queries.do_or_v, given.d_lse[own])
+        out, remainder = jax.tree.map(program.load_like_resident, (given.out, given.remainder))
+        delta = -given.d_lse[own]
+        for index, d_out in enumerate(queries.do_or_v):
+            delta = delta_of(in_float32(out[index], None if remainder is None else remainder[index]), d_out, -delta)
         if given.correction is not None:
             delta += given.correction[own]
         program.store_vector(results.delta, delta)
         scaled_delta = (delta if loss_scale is None else delta * loss_scale)[:, None]
 
-    def step(is_partial: bool, tokens: pl.Slice, carry: tuple[jax.Array, PivotState]) -> tuple[jax.Array, PivotState]:
+    def step(is_partial: bool, tokens: pl.Slice, carry: tuple[Strips, PivotState]) -> tuple[Strips, PivotState]:
         dq, pivots = carry
         keys = program.load_streamed(key_head, tokens, is_partial)
         scores, slope = program.scores(queries, keys, coords.head, tokens, is_partial)
         weights = logits.weights(scores, lse, lse_remainder)
         # dP = dO V^T
-        d_weights = config.dot(queries.do_or_v, keys.do_or_v.T)
+        d_weights = config.dot.of_rows(queries.do_or_v, keys.do_or_v)
         d_scores = score_gradients(weights, d_weights, scaled_delta, None, loss_scale)
         rounded = config.round(d_scores if slope is None else d_scores * slope)
         # dQ += dS K
-        dq += config.dot(rounded, keys.q_or_k)
+        dq = config.add_product(dq, rounded, keys.q_or_k)
 
         sums = RowSums(rounded.sum(1)) if slope is None else pivot.capped_sums(weights, d_scores, slope, rounded)
         columns = lax.broadcasted_iota(jnp.int32, rounded.shape, 1)
@@ -95,17 +96,17 @@ def _sum_dq(program: Program, _: None, results: QueryGradients) -> None:
     start = program.zeros(results.dq), pivot.initial_state(jnp.zeros(config.resident, jnp.float32), logits)
     dq, pivots = program.over_tiles(step, start)
     factor = logits.gradient_factors(loss_scale)[0]
-    dq, pivots = dq * factor, pivot.unscaled(pivots, logits, loss_scale)
+    dq, pivots = [strip * factor for strip in dq], pivot.unscaled(pivots, logits, loss_scale)
     if results.pivots is not None:
         for ref, vector in zip(jax.tree.leaves(results.pivots), jax.tree.leaves(pivots), strict=True):
             program.store_vector(ref, vector)
     if given is not None:
         sink_weights = None if given.sink_weights is None else given.sink_weights[own]
         excess = logits.scale * pivot.excess(pivots.sums, delta, given.d_lse[own], sink_weights)
+        excess = jnp.where(pivots.key >= 0, excess, 0.0)[:, None]
+        k_pivot = program.gather_keys(key_head, pivots.key)
         # dQ -= excess k_pivot
-        dq -= jnp.where(pivots.key >= 0, excess, 0.0)[:, None] * program.gather_keys(key_head, pivots.key).astype(
-            jnp.float32
-        )
+        dq = [strip - excess * key.astype(jnp.float32) for strip, key in zip(dq, k_pivot, strict=True)]
     program.store_result(results.dq, dq)
 
 
@@ -134,13 +135,13 @@ def _sum_dk_and_dv(program: Program, _: None, results: _KeyGradients) -> None:
             weights = config.logits.weights(scores, statistics.lse, statistics.lse_remainder)
             if dv is not None:
                 # dV += P^T dO
-                dv += config.dot(weights, queries.do_or_v)
+                dv = config.add_product(dv, weights, queries.do_or_v)
             if dk is not None:
                 # dP^T = V dO^T
-                d_weights = config.dot(keys.do_or_v, queries.do_or_v.T)
+                d_weights = config.dot.of_rows(keys.do_or_v, queries.do_or_v)
                 d_scores = score_gradients(weights, d_weights, statistics.delta, slope, loss_scale)
                 # dK += dS^T Q
-                dk += config.dot(d_scores, queries.q_or_k)
+                dk = config.add_product(dk, d_scores, queries.q_or_k)
             return dk, dv
 
         return program.over_tiles(step, sums)
@@ -150,7 +151,12 @@ def _sum_dk_and_dv(program: Program, _: None, results: _KeyGradients) -> None:
         if ref is not None:
             # In a ragged batch a tile counts as full even if some of its keys lie past their cache's length.
             is_seen = program.visible.start < program.visible.stop if work.is_ragged else None
-            program.store_result(ref, keep(is_seen, total * factor))
+            program.store_result(ref, [keep(is_seen, strip * factor) for strip in total])
+
+
+def _widest_paired(config: Config) -> int:
+    """Above this head dim, dK and dV do not fit in registers together, and take a launch each."""
+    return 256 if config.schedule.warps == 8 and config.dot.dtype != jnp.float32 else 128
 
 
 def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
@@ -160,7 +166,7 @@ def key_gradients(work: Work, options: Options) -> tuple[jax.Array, jax.Array]:
         return launch_jobs(_sum_dk_and_dv, "softmax_key_gradients", work, None, wanted, config, options.backend)
 
     k, v = map(shape_of, work.resident)
-    if max(work.head_dims) <= _WIDEST_PAIRED:
+    if max(work.head_dims) <= _widest_paired(config):
         return launch_for((k, v))
     (dk, _), (_, dv) = launch_for((k, None)), launch_for((None, v))
     return dk, dv
@@ -200,7 +206,7 @@ def _bias_kernel(config: Config, work: Work, result: Ref) -> None:
             scores, _ = program.scores(queries, keys, head, tokens, is_partial=True)
             weights = config.logits.weights(scores, statistics.lse, statistics.lse_remainder)
             # dP = dO V^T
-            d_weights = config.dot(queries.do_or_v, keys.do_or_v.T)
+            d_weights = config.dot.of_rows(queries.do_or_v, keys.do_or_v)
             return total + score_gradients(weights, d_weights, statistics.delta, slope=None)
 
         is_visible = (key_tile >= program.tile_range.start) & (key_tile < program.tile_range.stop)

@@ -24,21 +24,25 @@ from pallas_attn.gpu.triton.compilers import takes_own_back_end
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
 from pallas_attn.softmax.algebra import EMPTY, LOWEST, Logits, Options, SoftmaxState, spread, with_remainder
 from pallas_attn.softmax.decoding import SplitResults
-from pallas_attn.softmax.triton.program import ConfigTable, Program, choose_config, launch_jobs
+from pallas_attn.softmax.triton.program import ConfigTable, Program, Strips, choose_config, launch_jobs
 from pallas_attn.softmax.work import ForwardResults, Work
 
 _CONFIGS: ConfigTable = {
     (2, 64): ((64, 64, 4, 3), (128, 64, 4, 3)),
     (2, 128): ((128, 64, 8, 3), (128, 32, 4, 3)),
-    (2, 256): ((128, 64, 8, 2), (64, 32, 4, 1)),
+    (2, 256): ((128, 64, 8, 2), (64, 64, 4, 2)),
     (2, 512): ((32, 32, 8, 2), (16, 16, 8, 1)),
     (4, 64): ((128, 32, 8, 2), (64, 32, 4, 2)),
     (4, 128): ((64, 64, 4, 1), (32, 32, 4, 1)),
     (4, 256): ((16, 32, 8, 1), (16, 16, 4, 1)),
 }
 _THROUGH_JAX_TRITON: ConfigTable = {**_CONFIGS, (4, 128): ((128, 64, 8, 1), (32, 32, 4, 1))}
-_ON_MMA = {128: (128, 32, 4, 3), 256: (64, 64, 4, 1)}
+_ON_MMA = {128: (128, 32, 4, 3)}
 _MERGE_TILE = 4096  # how many values a program of the merge holds: its splits times its columns
+
+
+def _scale_rows(tile: Strips, factors: jax.Array) -> Strips:
+    return [strip * spread(factors, strip) for strip in tile]
 
 
 def _attend(program: Program, initial: SoftmaxState | None, results: ForwardResults) -> None:
@@ -47,9 +51,7 @@ def _attend(program: Program, initial: SoftmaxState | None, results: ForwardResu
     key_head = lax.div(coords.head, work.group)
     queries = program.load_resident()
 
-    def step(
-        is_partial: bool, tokens: pl.Slice, carry: tuple[jax.Array, SoftmaxState]
-    ) -> tuple[jax.Array, SoftmaxState]:
+    def step(is_partial: bool, tokens: pl.Slice, carry: tuple[Strips, SoftmaxState]) -> tuple[Strips, SoftmaxState]:
         out, state = carry
         keys = program.load_streamed(key_head, tokens, is_partial)
         scores, _ = program.scores(queries, keys, coords.head, tokens, is_partial)
@@ -58,15 +60,16 @@ def _attend(program: Program, initial: SoftmaxState | None, results: ForwardResu
             weights = config.round(weights)
         state = state.with_weights(weights)
         # O = O * rescale + P V
-        return out * spread(rescale, out) + config.dot(weights, keys.do_or_v), state
+        return config.add_product(_scale_rows(out, rescale), weights, keys.do_or_v), state
 
     starts = EMPTY if initial is None else (ref[coords.sequence, coords.head] for ref in initial)
     state = SoftmaxState(*(jnp.full(config.resident, value, jnp.float32) for value in starts))
     out, state = program.over_tiles(step, (program.zeros(out_ref), state))
-    out = out * spread(reciprocal(state.row_sum), out)
+    out = _scale_rows(out, reciprocal(state.row_sum))
     if work.saves_remainder:
-        out, remainder = with_remainder(out, out_ref.dtype, in_xla=config.interpret)
-        program.store_result(remainder_ref, remainder)
+        terms = [with_remainder(strip, out_ref.dtype, in_xla=config.interpret) for strip in out]
+        out = [high for high, _ in terms]
+        program.store_result(remainder_ref, [remainder for _, remainder in terms])
     program.store_result(out_ref, out)
     for ref, vector in zip(state_refs, state, strict=True):
         program.store_vector(ref, vector)

@@ -1,6 +1,10 @@
 """What the Triton kernels share: the choice of tile sizes, and one program's loads, masks and loop over tiles.
 
 A program keeps a tile of one side resident, and streams the other side past it (see `work.py`).
+
+A tile of one head is a list of strips of its columns. With mma.sync, Triton gives each warp whole rows only if a
+product's result is at least as tall as it is wide. Otherwise P passes through shared memory, and each row's sum crosses
+the warps. So a head above 128 is cut into square strips there. Any other tile is one strip.
 """
 
 import dataclasses
@@ -13,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_attn.core.arrays import Tree, keep, power_of_two
+from pallas_attn.core.arrays import Tree, ceil_div, keep, power_of_two
 from pallas_attn.core.backend import Backend
 from pallas_attn.core.matmul import Matmul, kernel_matmul
 from pallas_attn.gpu.refs import Index, Ref, block
@@ -25,10 +29,12 @@ from pallas_attn.softmax.algebra import Logits, Options, Statistics
 from pallas_attn.softmax.work import Side, TileCoords, Work
 
 _PRESETS = lax.DotAlgorithmPreset
+_WARP_ROWS = 16  # the rows of one mma.sync
 
 Extra = TypeVar("Extra")
 Results = TypeVar("Results")
 
+Strips = list[jax.Array]
 Sizes = tuple[int, int, int, int]  # resident tokens, streamed tokens, warps, stages
 # The key is (bytes of an element, head dim). The value is for a GPU with large shared memory, and for any other.
 ConfigTable = dict[tuple[int, int], tuple[Sizes, Sizes]]
@@ -40,8 +46,17 @@ class Config:
     logits: Logits
     resident: int  # the tokens in a program's resident tile
     streamed: int  # the tokens in each streamed tile
+    strip: int  # the most columns in a strip
     schedule: TritonConfig
     interpret: bool
+
+    def strips_of(self, ref: Ref) -> list[pl.Slice]:
+        """The strips' columns. Each is as wide as a power of two, so the last may pass the head dim."""
+        width = min(self.strip, power_of_two(ref.shape[3]))
+        return [pl.ds(number * width, width) for number in range(ceil_div(ref.shape[3], width))]
+
+    def add_product(self, total: Strips, left: jax.Array, right: Strips) -> Strips:
+        return [part + self.dot(left, strip) for part, strip in zip(total, right, strict=True)]
 
     def round(self, tile: jax.Array) -> jax.Array:
         """The tile in float32, but rounded to as many bits as a product keeps of it.
@@ -63,9 +78,12 @@ def choose_config(table: ConfigTable, work: Work, options: Options, on_mma: Mapp
     roomy, tight = table[dtype.itemsize, head_dim]
     is_tight = not has_large_shared_memory(backend) or (dtype.itemsize == 4 and backend.device.capability == 80)
     sizes = tight if is_tight else roomy
-    if dtype.itemsize == 2 and not idioms.has_wgmma(backend) and (head_dim <= 128 or not is_tight):
+    is_on_mma = dtype.itemsize == 2 and not idioms.has_wgmma(backend)
+    if is_on_mma and (head_dim <= 128 or not is_tight):
         sizes = on_mma.get(head_dim, sizes)
     resident, streamed, warps, stages = sizes
+    if is_on_mma and head_dim > 128 and work.k.dtype.itemsize == 1:  # keys in FP8 are widened in registers
+        streamed = min(streamed, 32)
     if work.bias is not None or work.mask is not None:  # their tiles need shared memory too
         most_streamed = 16 if is_tight and head_dim > 128 else 32
         resident, streamed, warps, stages = min(resident, 64), min(streamed, most_streamed), 4, min(stages, 2)
@@ -79,7 +97,8 @@ def choose_config(table: ConfigTable, work: Work, options: Options, on_mma: Mapp
     if dot.precision is _PRESETS.TF32_TF32_F32_X3 and not is_tight:
         # Six bfloat16 products are as exact as three TF32 ones. Their operands are smaller and need no transposed copy.
         dot = Matmul(dtype, _PRESETS.BF16_BF16_F32_X6)
-    return Config(dot, logits, resident, streamed, TritonConfig(warps, stages), backend.interpret)
+    strip = resident if is_on_mma and head_dim > 128 and resident >= _WARP_ROWS * warps else head_dim
+    return Config(dot, logits, resident, streamed, strip, TritonConfig(warps, stages), backend.interpret)
 
 
 def tiled_work(work: Work, config: Config) -> Work:
@@ -98,30 +117,29 @@ def _count_programs(work: Work, config: Config, backend: Backend) -> int:
     return min(blocks, max(dataclasses.replace(work, ragged=None).blocks(config.resident), 4 * backend.device.cores))
 
 
-def _tile_mask(ref: Ref, valid: jax.Array | None) -> jax.Array | None:
-    width = power_of_two(ref.shape[3])
+def _strip_mask(ref: Ref, columns: pl.Slice, valid: jax.Array | None) -> jax.Array | None:
     mask = None if valid is None else valid[:, None]
-    if width == ref.shape[3]:
+    if columns.start + columns.size <= ref.shape[3]:
         return mask
-    exists = lax.iota(jnp.int32, width)[None] < ref.shape[3]
+    exists = lax.iota(jnp.int32, int(columns.size))[None] < ref.shape[3] - columns.start
     return exists if mask is None else mask & exists
 
 
 def _head_view(
-    ref: Ref, row: jax.Array, tokens: pl.Slice, head: jax.Array, valid: jax.Array | None
+    row: jax.Array, tokens: pl.Slice, head: jax.Array, valid: jax.Array | None, ref: Ref, columns: pl.Slice
 ) -> tuple[Ref, jax.Array | None]:
-    """A tile of one head, as wide as a power of two, and the mask of its entries that exist and are valid."""
-    columns = pl.ds(0 * row, power_of_two(ref.shape[3]))  # Pallas refuses a static slice past the end
-    return ref.at[row, tokens, head, columns], _tile_mask(ref, valid)
+    """A strip of one head, and the mask of its entries that exist and are valid."""
+    traced = pl.ds(0 * row + columns.start, columns.size)  # Pallas refuses a static slice past the end
+    return ref.at[row, tokens, head, traced], _strip_mask(ref, columns, valid)
 
 
 def _pool_view(
-    pool: Ref, pages: jax.Array, offsets: jax.Array, head: jax.Array, valid: jax.Array | None
+    pages: jax.Array, offsets: jax.Array, head: jax.Array, valid: jax.Array | None, pool: Ref, columns: pl.Slice
 ) -> tuple[Ref, jax.Array | None]:
     """`_head_view` for tokens that each have a page and an offset."""
     # The interpreter's masked load takes no slice beside vectors of indices.
-    columns = lax.iota(jnp.int32, power_of_two(pool.shape[3]))[None]
-    return pool.at[pages[:, None], offsets[:, None], head, columns], _tile_mask(pool, valid)
+    indices = idioms.count(columns)[None]
+    return pool.at[pages[:, None], offsets[:, None], head, indices], _strip_mask(pool, columns, valid)
 
 
 def logits_view(ref: Ref, row: jax.Array, head: jax.Array, queries: pl.Slice, keys: pl.Slice) -> tuple[Ref, jax.Array]:
@@ -181,36 +199,43 @@ class Program:
         self.last_stop = keep(sees, self.visible.stop, 0).max()
         self.first_start = jnp.where(sees, self.visible.start, self.last_stop).min()
 
-    def load_like_resident(self, ref: Ref) -> jax.Array:
+    def _load(self, view: Callable[[Ref, pl.Slice], tuple[Ref, jax.Array | None]], ref: Ref) -> Strips:
+        strips = (idioms.load(*view(ref, columns)) for columns in self.config.strips_of(ref))
+        dtype, interpret = self.config.dot.dtype, self.config.interpret
+        return [from_e4m3(x, dtype, interpret=interpret) if x.dtype == jnp.uint8 else x for x in strips]
+
+    def load_like_resident(self, ref: Ref) -> Strips:
         row, head = self.coords.resident_at
-        return idioms.load(*_head_view(ref, row, self.tokens, head, self.visible.start < self.visible.stop))
+        sees = self.visible.start < self.visible.stop
+        return self._load(functools.partial(_head_view, row, self.tokens, head, sees), ref)
 
     def load_resident(self) -> Side:
         return jax.tree.map(self.load_like_resident, self.work.resident)
 
-    def gather_keys(self, key_head: jax.Array, keys: jax.Array) -> jax.Array:
+    def gather_keys(self, key_head: jax.Array, keys: jax.Array) -> Strips:
         """One key for each resident query, or zeros where its index is negative."""
         rows = jnp.broadcast_to(self.row, keys.shape)
-        return idioms.load(*_pool_view(self.work.k, rows, jnp.maximum(keys, 0), key_head, keys >= 0))
+        return self._load(functools.partial(_pool_view, rows, jnp.maximum(keys, 0), key_head, keys >= 0), self.work.k)
 
     def _is_own(self) -> jax.Array:
         start, stop = self.work.own_range(self.coords)
         inside = idioms.inside(self.tokens, stop)
         return inside & (idioms.count(self.tokens) >= start) if self.work.is_ragged else inside
 
-    def store_result(self, ref: Ref, tile: jax.Array) -> None:
+    def store_result(self, ref: Ref, tile: Strips) -> None:
         row, head = self.coords.result_at
-        view, mask = _head_view(ref, row, self.tokens, head, self._is_own())
-        idioms.store(view, tile, mask)
+        for columns, strip in zip(self.config.strips_of(ref), tile, strict=True):
+            view, mask = _head_view(row, self.tokens, head, self._is_own(), ref, columns)
+            idioms.store(view, strip, mask)
 
     def store_vector(self, ref: Ref, vector: jax.Array) -> None:
         """Stores a value for each resident query, in a [batch, heads, queries] array of whole tiles."""
         mask = self._is_own() if self.work.is_ragged else None
         idioms.store(ref.at[*self.coords.result_at, self.tokens], vector, mask=mask)
 
-    def zeros(self, ref: Ref) -> jax.Array:
+    def zeros(self, ref: Ref) -> Strips:
         """The initial value of an accumulator for the resident tile of `ref`."""
-        return jnp.zeros((self.config.resident, power_of_two(ref.shape[3])), jnp.float32)
+        return [jnp.zeros((self.config.resident, columns.size), jnp.float32) for columns in self.config.strips_of(ref)]
 
     def _may_read(self, tokens: pl.Slice) -> jax.Array:
         """Which tokens of a partial tile are safe to read. Freed pages and other sequences may lie before them."""
@@ -225,17 +250,14 @@ class Program:
         valid = self._may_read(tokens) if is_partial else None
         pages = self.work.pages
         if pages is None:
-            views = [_head_view(ref, self.row, tokens, head, valid) for ref in self.work.streamed]
+            view = functools.partial(_head_view, self.row, tokens, head, valid)
         elif self.work.k.shape[1] % self.config.streamed == 0:  # the tile lies in one page, and needs no gather
             page, offset = pages.locate(self.work.k, self.row, jnp.asarray(tokens.start))
-            in_page = pl.ds(offset, self.config.streamed)
-            views = [_head_view(pool, page, in_page, head, valid) for pool in self.work.streamed]
+            view = functools.partial(_head_view, page, pl.ds(offset, self.config.streamed), head, valid)
         else:
             places = pages.locate(self.work.k, self.row, idioms.count(tokens))
-            views = [_pool_view(pool, *places, head, valid) for pool in self.work.streamed]
-        tiles = (idioms.load(*view) for view in views)
-        dtype, interpret = self.config.dot.dtype, self.config.interpret
-        return Side(*(from_e4m3(x, dtype, interpret=interpret) if x.dtype == jnp.uint8 else x for x in tiles))
+            view = functools.partial(_pool_view, *places, head, valid)
+        return Side(*(self._load(view, ref) for ref in self.work.streamed))
 
     def _load_like_scores(self, ref: Ref, head: jax.Array, tokens: pl.Slice) -> jax.Array | None:
         if ref is None:
@@ -250,7 +272,7 @@ class Program:
         """A query head's masked scores, with the resident tokens in the rows, and the soft cap's slope."""
         bias = self._load_like_scores(self.work.bias, head, tokens)
         # S = Q K^T, or S^T = K Q^T
-        scores, slope = self.config.logits.scores(self.config.dot(resident.q_or_k, streamed.q_or_k.T), bias)
+        scores, slope = self.config.logits.scores(self.config.dot.of_rows(resident.q_or_k, streamed.q_or_k), bias)
         if not is_partial:
             return scores, slope
         visible = self.visible.map(lambda vector: vector[:, None], lambda ref: ref[self.row, tokens][None])
