@@ -97,7 +97,7 @@ def _backward_config(arrays: _KernelInputs, options: Options) -> _Config:
     """Each program stores a partial sum of dw, so we take the longest programs that still fill the GPU."""
     x = arrays.inputs.x
     config = _config(x, options, tokens=256, unroll=8 if arrays.context_lengths is None else 4)
-    while config.tokens > 32 and math.prod(config.grid(x)) < 4 * options.backend.device.cores:
+    while config.tokens > 32 and math.prod(config.grid(x)) < 3 * options.backend.device.cores:
         config = dataclasses.replace(config, tokens=config.tokens // 2)
     return config
 
