@@ -123,11 +123,10 @@ def _store_partial_dg(this: Block[_Buffers], step: jax.Array, dg: jax.Array) -> 
 def _zeros_after(d_scores: jax.Array, job: Job) -> jax.Array:
     """The zeros from which Q K^T is accumulated. Where registers are short, they depend on dP.
 
-    Beside two state warpgroups, the score warpgroup has no room for two accumulators. With the code that jax emits
-    from 0.12.2 on, ptxas would finish dP while Q K^T runs, run out of registers, and serialise every wgmma.
+    Beside two state warpgroups, the score warpgroup has no room for two accumulators. Left free, ptxas may finish dP
+    while Q K^T runs, run out of registers, and serialise every wgmma.
     """
-    is_short = job.state_warpgroups == 2 and jax.__version_info__ >= (0, 12, 2)
-    return d_scores * 0.0 if is_short else idioms.zeros(CHUNK)
+    return d_scores * 0.0 if job.state_warpgroups == 2 else idioms.zeros(CHUNK)
 
 
 def _add_query_key_products(total: jax.Array, scan: Scan, stage: Stage, first_column: Index, scratch: Ref) -> jax.Array:
