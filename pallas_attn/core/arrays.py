@@ -110,6 +110,15 @@ def unravel(index: jax.Array, *sizes: int) -> list[jax.Array]:
     return [index, *reversed(coordinates)]
 
 
+def transposed_last(tile: jax.Array) -> jax.Array:
+    """`tile.T`, taken after the elementwise work that made the tile.
+
+    In a Triton kernel, XLA moves a transpose up through all such work. The kernel then does that work in two layouts,
+    and passes float32 through shared memory. The transpose cannot pass this pair of reshapes, which compile to nothing.
+    """
+    return tile.reshape(-1).reshape(tile.shape).T
+
+
 def indices(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
     """The row and the column of each entry of a tile."""
     return lax.broadcasted_iota(jnp.int32, (rows, columns), 0), lax.broadcasted_iota(jnp.int32, (rows, columns), 1)

@@ -37,7 +37,7 @@ from jaxtyping import Array, Float
 
 from pallas_attn.chunked.steps import PairProducts, ScaledRows, StateProducts, Step
 from pallas_attn.chunked.ut_transform import Gradients, dithered
-from pallas_attn.core.arrays import indices, keep
+from pallas_attn.core.arrays import indices, keep, transposed_last
 from pallas_attn.core.matmul import Matmul
 from pallas_attn.kda.levels import DECAY_FROM_START, DECAY_TO_END, Decays, GateGradient, Level, level_count
 
@@ -111,15 +111,17 @@ def own_pairs(tokens: Tokens) -> Float[Array, "C C"]:
     return jnp.where(i == j, jnp.sum(tokens.q * tokens.k, 1)[:, None], 0.0)
 
 
-def level_pairs(dot: Matmul, tokens: Tokens, decays: Decays, number: jax.Array) -> Float[Array, "C C"]:
-    """One level's part of Z. GLA needs no K K^T, so it takes Y = X, which saves an operand and makes Z symmetric."""
+def add_level_pairs(
+    dot: Matmul, tokens: Tokens, decays: Decays, number: jax.Array, pairs: Float[Array, "C C"]
+) -> Float[Array, "C C"]:
+    """Adds one level to Z. GLA needs no K K^T, so it takes Y = X, which saves an operand and makes Z symmetric."""
     chunk, channels = tokens.k.shape
     level = Level(number, chunk)
     factor = decays(level.span)
     x = dot.round(factor * jnp.where(level.reads(channels), tokens.q, tokens.k))
     y = x if tokens.beta is None else factor * tokens.k
-    # meets * (Y X^T)
-    return keep(level.meets, dot(y, x.T))
+    # Z += meets * (Y X^T)
+    return jnp.where(level.meets, pairs + dot(y, transposed_last(x)), pairs)
 
 
 def inverse(

@@ -163,10 +163,7 @@ class _ChannelGates:
             for ref, value in zip(refs.solved.decayed, algebra.decayed(dot, tokens, decays, self.scale), strict=True):
                 if value is not None:
                     store_tile(ref, *_key_block(program, ref, keys), tile=value)
-
-            def add_level(level: jax.Array, pairs: jax.Array) -> jax.Array:
-                return pairs + algebra.level_pairs(dot, tokens, decays, level)
-
+            add_level = functools.partial(algebra.add_level_pairs, dot, tokens, decays)
             return lax.fori_loop(0, level_count(config.chunk), add_level, pairs + algebra.own_pairs(tokens))
 
         zeros = jnp.zeros((config.chunk, config.chunk), jnp.float32)

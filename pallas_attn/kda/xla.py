@@ -24,7 +24,7 @@ def _solve(dot: Matmul, gate_dot: Matmul, scale: float, chunk: Tokens, first: ja
 
     @jax.checkpoint  # so that the gradient holds one level's operands at a time
     def add_level(pairs: jax.Array, number: jax.Array) -> tuple[jax.Array, None]:
-        return pairs + algebra.level_pairs(dot, tokens, decays, number), None
+        return algebra.add_level_pairs(dot, tokens, decays, number, pairs), None
 
     levels = jnp.arange(level_count(len(tokens.k)), dtype=jnp.int32)
     pairs, _ = lax.scan(add_level, algebra.own_pairs(tokens), levels)

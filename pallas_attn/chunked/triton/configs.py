@@ -96,10 +96,11 @@ def _width(dim: int, widest: int) -> int:
 
 def solve(config: Config) -> Tiles:
     key_dim = power_of_two(config.key_dim)
-    if config.has_channel_gate:
-        return Tiles(0, min(64 if has_wgmma(config.backend) and config.is_16_bit else 32, key_dim), TritonConfig(4))
     if not config.is_16_bit:
         return Tiles(0, min(32, key_dim), TritonConfig(4))
+    if config.has_channel_gate:  # The stages prefetch each level's span. With mma.sync, jax-triton spills 64 channels.
+        channels = 64 if has_wgmma(config.backend) or takes_own_back_end(config.backend) else 32
+        return Tiles(0, min(channels, key_dim), TritonConfig(4, 3))
     if has_wgmma(config.backend) or key_dim > 128:
         return Tiles(0, min(128, key_dim), TritonConfig(4))
     return Tiles(0, min(64, key_dim), TritonConfig(2))
@@ -134,7 +135,9 @@ def scan(config: Config) -> Tiles:
             return Tiles(columns, 128, TritonConfig(8, 2))
         return Tiles(min(columns, 32 if config.key_dim <= 192 else 16), 64, TritonConfig(4))
     if config.has_channel_gate:
-        return Tiles(columns, 64, TritonConfig(warps, 2 if config.has_beta and (has_room or columns < 128) else 1))
+        if config.has_beta and not has_room:  # KDA spills with one stage, and two stages of 128 columns would not fit
+            columns, warps = min(columns, 64), 4
+        return Tiles(columns, 64, TritonConfig(warps, 2 if config.has_beta else 1))
     return Tiles(columns, max(columns, 64), TritonConfig(warps, 3 if has_room else 2))
 
 

@@ -25,7 +25,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.chunked.packing import CHUNK
 from pallas_attn.chunked.ragged import RaggedBatch, Status, chunks_of, unused_output
-from pallas_attn.core.arrays import ceil_div, power_of_two
+from pallas_attn.core.arrays import ceil_div, power_of_two, transposed_last
 from pallas_attn.gpu.refs import Index, Ref
 from pallas_attn.gpu.triton.idioms import both, has_wgmma, load, store
 from pallas_attn.gpu.triton.launch import TritonConfig, launch
@@ -353,9 +353,12 @@ def _store_output(program: _Program, chunk: Chunk, outputs: ScanOutputs, sums: _
     if primal is not None:
         out *= chunk.elu_slope(primal)
     rounded = out.astype(outputs.out.dtype)
-    chunk.store(outputs.out, head, program.columns, rounded.T)
+    # With `transposed_last`, Triton would give the short chunks of a normalised dq or dk a slower layout of warps.
+    transposed = jnp.transpose if program.scan.normalizer is Normalizer.FOR_DQ_DK else transposed_last
+    chunk.store(outputs.out, head, program.columns, transposed(rounded))
     if outputs.out_lo is not None:
-        chunk.store(outputs.out_lo, head, program.columns, (out - rounded.astype(jnp.float32)).astype(rounded.dtype).T)
+        remainder = (out - rounded.astype(jnp.float32)).astype(rounded.dtype)
+        chunk.store(outputs.out_lo, head, program.columns, transposed(remainder))
 
 
 def _step(program: _Program, outputs: ScanOutputs, step: jax.Array, carry: _Carry) -> _Carry:
