@@ -267,8 +267,8 @@ def _run(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     lines = [f"Figures are from one {results['card']}, with {versions}."]
     if earlier:
-        lines.append("These were recorded before the present kernels, or on an earlier day:\n")
-        lines += [f"- {source}: {', '.join(dict.fromkeys(labels))}" for source, labels in earlier.items()]
+        lines.append("These were timed on an earlier day, or with other code:\n")
+        lines += [f"- {source}: {', '.join(dict.fromkeys(labels))}" for source, labels in sorted(earlier.items())]
     if disturbed := [label for label, case in _cases(results).items() if _is_disturbed(case["contenders"]["default"])]:
         walls = (f"{label} ({_times(results['cases'][label]['contenders']['default'], 'wall')})" for label in disturbed)
         lines.append(f"\nThese times are too long, as they exceed the wall clock in brackets: {', '.join(walls)}.")
