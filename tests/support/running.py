@@ -148,4 +148,4 @@ def assert_each_heads_gate_gradient(inputs, got, want):
     for g, dg, wanted in zip(*(np.asarray(x)[0].T for x in (inputs["g"], got[1]["g"], want[1]["g"])), strict=True):
         assert measure(dg, wanted).rms < 2e-2
         # The terms have both signs. If they cancel by chance, their own rounding to bfloat16 is what remains.
-        assert g @ dg == pytest.approx(g @ wanted, rel=2e-2, abs=2**-8 * np.linalg.norm(g * wanted))
+        assert g @ dg == pytest.approx(g @ wanted, rel=2e-2, abs=2**-8 * float(np.linalg.norm(g * wanted)))
