@@ -120,6 +120,7 @@ def add_level_pairs(
     factor = decays(level.span)
     x = dot.round(factor * jnp.where(level.reads(channels), tokens.q, tokens.k))
     y = x if tokens.beta is None else factor * tokens.k
+    # The mask comes after the sum, so that Z is the product's accumulator.
     # Z += meets * (Y X^T)
     return jnp.where(level.meets, pairs + dot(y, transposed_last(x)), pairs)
 

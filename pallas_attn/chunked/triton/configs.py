@@ -98,7 +98,8 @@ def solve(config: Config) -> Tiles:
     key_dim = power_of_two(config.key_dim)
     if not config.is_16_bit:
         return Tiles(0, min(32, key_dim), TritonConfig(4))
-    if config.has_channel_gate:  # The stages prefetch each level's span. With mma.sync, jax-triton spills 64 channels.
+    if config.has_channel_gate:
+        # The stages prefetch each level's span. With mma.sync, jax-triton is faster on 32 channels than on 64.
         channels = 64 if has_wgmma(config.backend) or takes_own_back_end(config.backend) else 32
         return Tiles(0, min(channels, key_dim), TritonConfig(4, 3))
     if has_wgmma(config.backend) or key_dim > 128:

@@ -68,6 +68,7 @@ def _sum_dq(program: Program, _: None, results: QueryGradients) -> None:
     lse, lse_remainder, scaled_delta = program.resident_statistics()
     if (given := work.delta_inputs) is not None:
         out, remainder = jax.tree.map(program.load_like_resident, (given.out, given.remainder))
+        # delta = dO . O - dlse. `delta_of` subtracts its last argument, so each strip gets the negated sum so far.
         delta = -given.d_lse[own]
         for index, d_out in enumerate(queries.do_or_v):
             delta = delta_of(in_float32(out[index], None if remainder is None else remainder[index]), d_out, -delta)
